@@ -1,0 +1,197 @@
+package localhostproxy
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+)
+
+var errNoEndpoint = errors.New("there is no endpoint that may be dialled")
+
+// attempt finds an endpoint for one accepted client, by racing dials. The
+// client's socket is not read until one has won.
+type attempt struct {
+	conn *conn
+	port *port
+	// target is the port's target when the client came.
+	target  *target
+	started time.Time
+	tick    timer
+
+	dials []*dial
+	first *backend
+	// The fields below stay unset unless the first backend lets us down. queue
+	// has the backends not yet tried, as of the pool's queueVersion.
+	tried        map[*backend]bool
+	queue        []*backend
+	queueVersion uint64
+	// cause is why the attempt fails if it ends now.
+	cause error
+}
+
+// dial is one connect in progress.
+type dial struct {
+	attempt *attempt
+	backend *backend
+	fd      int
+	started time.Time
+}
+
+// connect takes over an accepted socket.
+func (p *port) connect(fd int, client netip.AddrPort) {
+	s := p.server
+	a := &attempt{conn: s.newConn(fd, client), port: p, target: p.target, started: s.loop.now}
+	a.conn.attempt = a
+	a.tick.fire = a.addRivals
+	s.loop.after(s.tuning.rivalDelay, &a.tick)
+	if a.first = a.target.pick(client.Addr(), s.loop.now, p.mayDial); a.first == nil || !a.start(a.first) {
+		a.replaceFailedDial()
+	}
+}
+
+// start reports whether a dial to b is under way.
+func (a *attempt) start(b *backend) bool {
+	s := a.port.server
+	ceiling, _ := s.budget.ceilings(s.loop.now)
+	fd, err := openSocket(Socket{b.addr, v1.ProtocolTCP}, ceiling)
+	if err != nil {
+		a.noteFailure(b, err)
+		return false
+	}
+	d := &dial{attempt: a, backend: b, fd: fd, started: s.loop.now}
+	if err = setStreamOptions(fd, &s.tuning); err == nil {
+		err = os.NewSyscallError("connect", unix.Connect(fd, toSockaddr(b.addr)))
+	}
+	if err == nil || errors.Is(err, unix.EINPROGRESS) {
+		err = s.loop.watch(fd, unix.EPOLLOUT, d)
+	}
+	if err != nil {
+		closeFD(fd)
+		a.noteFailure(b, err)
+		return false
+	}
+	a.dials = append(a.dials, d)
+	return true
+}
+
+func (a *attempt) noteFailure(b *backend, err error) {
+	if !isLocal(err) {
+		a.port.blame(b, err)
+	}
+	// With a shortage of our own in play, the endpoints did not all get a chance.
+	if !isLocal(a.cause) {
+		a.cause = err
+	}
+}
+
+// startNext dials the best backend not yet tried, and reports whether there was one.
+func (a *attempt) startNext() bool {
+	if a.tried == nil {
+		a.tried = map[*backend]bool{a.first: true}
+	}
+	if a.queueVersion != a.target.version {
+		a.queueVersion = a.target.version
+		a.queue = a.target.alternatives(a.port.server.loop.now, func(b *backend) bool {
+			return !a.tried[b] && a.port.mayDial(b)
+		})
+	}
+	for len(a.queue) > 0 {
+		b := a.queue[0]
+		a.queue, a.tried[b] = a.queue[1:], true
+		if a.start(b) {
+			return true
+		}
+		if errors.Is(a.cause, errDescriptorLimit) {
+			break
+		}
+	}
+	return false
+}
+
+func (a *attempt) replaceFailedDial() {
+	if !a.startNext() && len(a.dials) == 0 {
+		a.giveUp()
+	}
+}
+
+// addRivals runs each time the dials have been silent for another rivalDelay.
+func (a *attempt) addRivals() {
+	s := a.port.server
+	left := s.tuning.dialTimeout - s.loop.now.Sub(a.started)
+	for _, d := range a.dials {
+		if d.overdue() {
+			// Spare other clients the wait. If it answers after all, it recovers.
+			d.backend.fail(s.loop.now)
+		}
+	}
+	if left <= 0 {
+		a.cause = os.NewSyscallError("connect", unix.ETIMEDOUT)
+		a.giveUp()
+		return
+	}
+	// One rival, or as many as it takes for every endpoint to get its chance.
+	if a.startNext() {
+		for range len(a.queue) / max(int(left/s.tuning.rivalDelay), 1) {
+			a.startNext()
+		}
+	}
+	s.loop.after(min(s.tuning.rivalDelay, left), &a.tick)
+}
+
+func (d *dial) overdue() bool {
+	s := d.attempt.port.server
+	return s.loop.now.Sub(d.started) >= s.tuning.rivalDelay
+}
+
+func (d *dial) ready(events uint32) {
+	a, s := d.attempt, d.attempt.port.server
+	a.dials = slices.DeleteFunc(a.dials, func(other *dial) bool { return other == d })
+	var err error
+	if events&unix.EPOLLERR != 0 {
+		err = takeError(d.fd)
+	}
+	// These two mean that the endpoint accepted and has hung up already, perhaps
+	// after an answer. That is for the relay to pass on.
+	if err != nil && !errors.Is(err, unix.ECONNRESET) && !errors.Is(err, unix.EPIPE) {
+		s.loop.close(d.fd)
+		a.noteFailure(d.backend, os.NewSyscallError("connect", err))
+		a.replaceFailedDial()
+		return
+	}
+
+	a.end()
+	d.backend.recover()
+	a.target.stick(a.conn.clientAddr.Addr(), d.backend, s.loop.now)
+	s.tcp.connected.Inc()
+	s.dialTime.Observe(s.loop.now.Sub(a.started).Seconds())
+	if logger := s.logger.V(4); logger.Enabled() {
+		logger.Info("Connected a localhost client", "client", a.conn.clientAddr, "socket", a.port.socket, "service", a.target.service, "endpoint", d.backend.addr)
+	}
+	a.conn.startRelay(d.fd, err)
+}
+
+func (a *attempt) giveUp() {
+	if a.cause == nil {
+		a.cause = errNoEndpoint
+	}
+	a.port.reportTurnedAway(a.target, a.cause)
+	a.conn.reset()
+}
+
+// end abandons the dials that are still under way.
+func (a *attempt) end() {
+	s := a.port.server
+	s.loop.cancel(&a.tick)
+	for _, d := range a.dials {
+		s.loop.close(d.fd)
+		if d.overdue() {
+			a.port.blame(d.backend, unix.ETIMEDOUT)
+		}
+	}
+	a.conn.attempt = nil
+}

@@ -1,0 +1,24 @@
+// Package localhostproxy serves NodePort Services on a node's loopback
+// addresses from userspace, so that no proxier needs route_localnet.
+//
+// A proxier makes one [Proxy] per IP family and hands it its Service and
+// endpoint maps on every sync. The Proxy promises that:
+//
+//   - It holds one socket per NodePort, protocol and configured address, and
+//     never a wildcard socket. A port without endpoints refuses clients but
+//     stays bound. A port that another program holds is retried.
+//   - A client is connected as long as one endpoint works. Endpoints that refuse
+//     are skipped, silent ones get a rival dial, and no client byte is sent
+//     before one has won.
+//   - Endings are truthful. A half-close is passed on, a clean close delivers
+//     every byte, and every failure, the death of this process included,
+//     reaches the other side as a reset.
+//   - Open TCP connections outlive their endpoint and their Service.
+//   - An idle TCP connection holds two descriptors and an idle UDP flow one.
+//     Neither holds a buffer, a pipe or a goroutine. Some descriptors are always
+//     left for the rest of the process.
+//   - It makes no API call, and a sync never waits for the network.
+//
+// The data path is one goroutine around epoll. It works on Linux only:
+// elsewhere the package compiles, and [New] returns an error.
+package localhostproxy

@@ -1,0 +1,203 @@
+package localhostproxy
+
+import (
+	"container/heap"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// handler is told which epoll events its descriptor has. It must not block.
+type handler interface {
+	ready(events uint32)
+}
+
+// loop runs handlers and timers on one goroutine.
+//
+// A goroutine per direction would cost two stacks for each idle connection, a
+// failed read and a trip through the scheduler for each message, and could not
+// see a reset on one socket while it is blocked on the other.
+type loop struct {
+	epoll, wake int
+	done        chan struct{}
+
+	// mu guards the fields below, and everything that handlers and timers touch.
+	mu sync.Mutex
+	// now is when the current turn began.
+	now time.Time
+	// watches is indexed by descriptor.
+	watches []watch
+	serial  int32
+	timers  timerHeap
+	stopped bool
+}
+
+type watch struct {
+	handler handler
+	events  uint32
+	// serial tells this descriptor's events from those of an earlier one with
+	// its number. These can be later in the same batch, or still come because
+	// a child process has the socket between its fork and its exec.
+	serial int32
+}
+
+// quiet is the event mask of a descriptor that has nothing to wait for. Errors
+// and hang-ups cannot be masked; this way each is reported once.
+const quiet = unix.EPOLLET
+
+func startLoop() (*loop, error) {
+	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("epoll_create1", err)
+	}
+	wake, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
+		closeFD(epoll)
+		return nil, os.NewSyscallError("eventfd", err)
+	}
+	l := &loop{epoll: epoll, wake: wake, done: make(chan struct{})}
+	// Each write to the eventfd is an edge, so it never has to be read.
+	if err := l.watch(wake, unix.EPOLLIN|unix.EPOLLET, nil); err != nil {
+		closeFD(epoll)
+		closeFD(wake)
+		return nil, err
+	}
+	go l.run()
+	return l, nil
+}
+
+func (l *loop) run() {
+	defer close(l.done)
+	events := make([]unix.EpollEvent, 128)
+	for timeout, running := -1, true; running; {
+		n, err := unix.EpollWait(l.epoll, events, timeout)
+		if err != nil && !errors.Is(err, unix.EINTR) {
+			panic(fmt.Sprintf("localhostproxy: epoll_wait on a descriptor that only we hold: %v", err))
+		}
+		timeout, running = l.turn(events[:max(n, 0)])
+	}
+	closeFD(l.wake)
+	closeFD(l.epoll)
+}
+
+// turn handles a batch of events and the timers that are due. It returns the
+// milliseconds until the next timer, or -1 if there is none.
+func (l *loop) turn(events []unix.EpollEvent) (timeout int, running bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.stopped {
+		return 0, false
+	}
+	l.now = time.Now()
+	for _, event := range events {
+		if w := l.watches[event.Fd]; w.handler != nil && w.serial == event.Pad {
+			w.handler.ready(event.Events)
+		}
+	}
+	for len(l.timers) > 0 {
+		next := l.timers[0]
+		if wait := next.when.Sub(l.now); wait > 0 {
+			return int((wait + time.Millisecond - 1) / time.Millisecond), true
+		}
+		l.cancel(next)
+		next.fire()
+	}
+	return -1, true
+}
+
+// do runs f from another goroutine as if it were a handler, unless the loop
+// has stopped. f may stop the loop by setting stopped.
+func (l *loop) do(f func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.stopped {
+		return
+	}
+	l.now = time.Now()
+	f()
+	// f may have set a timer. The write can fail only after 2^64 others.
+	_, _ = unix.Write(l.wake, []byte{1, 0, 0, 0, 0, 0, 0, 0})
+}
+
+// watch sends fd's events to h. For a descriptor that is watched already it
+// replaces the handler and the mask.
+func (l *loop) watch(fd int, events uint32, h handler) error {
+	for fd >= len(l.watches) {
+		l.watches = append(l.watches, watch{})
+	}
+	w := l.watches[fd]
+	op := unix.EPOLL_CTL_MOD
+	if w.events == 0 {
+		l.serial++
+		op, w.serial = unix.EPOLL_CTL_ADD, l.serial
+	}
+	if events != w.events {
+		if err := unix.EpollCtl(l.epoll, op, fd, &unix.EpollEvent{Events: events, Fd: int32(fd), Pad: w.serial}); err != nil {
+			return os.NewSyscallError("epoll_ctl", err)
+		}
+	}
+	l.watches[fd] = watch{handler: h, events: events, serial: w.serial}
+	return nil
+}
+
+// close closes a descriptor that may be watched.
+func (l *loop) close(fd int) {
+	if fd < len(l.watches) {
+		l.watches[fd] = watch{}
+	}
+	closeFD(fd)
+}
+
+// timer calls fire on the loop. The zero timer is not set.
+type timer struct {
+	fire func()
+	when time.Time
+	// position is the index in the heap plus one.
+	position int
+}
+
+func (t *timer) isSet() bool {
+	return t.position != 0
+}
+
+// after sets t, or moves it.
+func (l *loop) after(d time.Duration, t *timer) {
+	l.cancel(t)
+	t.when = l.now.Add(d)
+	heap.Push(&l.timers, t)
+}
+
+func (l *loop) cancel(t *timer) {
+	if t.isSet() {
+		heap.Remove(&l.timers, t.position-1)
+	}
+}
+
+// timerHeap implements heap.Interface, soonest first.
+type timerHeap []*timer
+
+func (h timerHeap) Len() int           { return len(h) }
+func (h timerHeap) Less(i, j int) bool { return h[i].when.Before(h[j].when) }
+
+func (h timerHeap) Swap(i, j int) {
+	h[i], h[j] = h[j], h[i]
+	h[i].position, h[j].position = i+1, j+1
+}
+
+func (h *timerHeap) Push(x any) {
+	t := x.(*timer)
+	*h = append(*h, t)
+	t.position = len(*h)
+}
+
+func (h *timerHeap) Pop() any {
+	last := len(*h) - 1
+	t := (*h)[last]
+	(*h)[last], t.position = nil, 0
+	*h = (*h)[:last]
+	return t
+}

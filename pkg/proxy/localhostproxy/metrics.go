@@ -1,0 +1,148 @@
+package localhostproxy
+
+import (
+	"sync"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/component-base/metrics"
+	"k8s.io/component-base/metrics/legacyregistry"
+)
+
+const subsystem = "kubeproxy"
+
+var (
+	listeners = metrics.NewGaugeVec(&metrics.GaugeOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_listeners",
+		Help:           "Sockets that the localhost proxy has bound, with or without endpoints",
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family", "protocol"})
+	listenerFailures = metrics.NewCounterVec(&metrics.CounterOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_listener_creation_failures_total",
+		Help:           "Failed attempts to bind a socket, retries included",
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family", "protocol"})
+	unservedPorts = metrics.NewGaugeVec(&metrics.GaugeOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_unserved_ports",
+		Help:           "Ports that the localhost proxy does not serve now, by reason",
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family", "protocol", "reason"})
+	connections = metrics.NewCounterVec(&metrics.CounterOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_connections_total",
+		Help:           "TCP connections and UDP flows that clients began, by how setting them up ended",
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family", "protocol", "result"})
+	activeConnections = metrics.NewGaugeVec(&metrics.GaugeOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_active_connections",
+		Help:           "Open TCP connections and UDP flows",
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family", "protocol"})
+	relayedBytes = metrics.NewCounterVec(&metrics.CounterOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_bytes_total",
+		Help:           "Payload bytes relayed, counted as they pass",
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family", "protocol", "direction"})
+	dialFailures = metrics.NewCounterVec(&metrics.CounterOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_dial_failures_total",
+		Help:           "Times that an endpoint failed to answer, whether or not another one then did",
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family", "protocol", "reason"})
+	dialDuration = metrics.NewHistogramVec(&metrics.HistogramOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_dial_duration_seconds",
+		Help:           "Time from accepting a client to reaching an endpoint, failover included",
+		Buckets:        metrics.ExponentialBuckets(0.000125, 2, 17),
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family", "protocol"})
+	droppedDatagrams = metrics.NewCounterVec(&metrics.CounterOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_dropped_datagrams_total",
+		Help:           "UDP datagrams that the localhost proxy could not pass on, by reason",
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family", "protocol", "reason"})
+	evictedFlows = metrics.NewCounterVec(&metrics.CounterOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_evicted_flows_total",
+		Help:           "UDP flows that were ended before their idle timeout to make room for new ones",
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family", "protocol"})
+	syncDuration = metrics.NewHistogramVec(&metrics.HistogramOpts{
+		Subsystem:      subsystem,
+		Name:           "localhost_nodeport_sync_duration_seconds",
+		Help:           "Time that one sync of the localhost proxy's sockets took",
+		Buckets:        metrics.ExponentialBuckets(0.000125, 2, 15),
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"ip_family"})
+)
+
+// registerMetrics waits for the first Proxy, so that a process without one
+// shows none of the series.
+var registerMetrics = sync.OnceFunc(func() {
+	legacyregistry.MustRegister(listeners, listenerFailures, unservedPorts, connections, activeConnections,
+		relayedBytes, dialFailures, dialDuration, droppedDatagrams, evictedFlows, syncDuration)
+})
+
+// meters holds the series of one family and protocol. Looking them up once
+// keeps label hashing off the data path, and shows each from the start, at zero.
+type meters struct {
+	listeners, active, unbound, withoutEndpoints metrics.GaugeMetric
+	listenerFailures                             metrics.CounterMetric
+	toEndpoint, toClient                         metrics.CounterMetric
+
+	// Results of setting up a connection.
+	connected, endpointsFailed, overLimit, localError metrics.CounterMetric
+	// Ways in which an endpoint fails.
+	refused, silent, unreachable metrics.CounterMetric
+}
+
+func newMeters(family v1.IPFamily, protocol v1.Protocol) *meters {
+	f, p := string(family), string(protocol)
+	return &meters{
+		listeners:        listeners.WithLabelValues(f, p),
+		active:           activeConnections.WithLabelValues(f, p),
+		unbound:          unservedPorts.WithLabelValues(f, p, "bind_failed"),
+		withoutEndpoints: unservedPorts.WithLabelValues(f, p, "no_endpoints"),
+		listenerFailures: listenerFailures.WithLabelValues(f, p),
+		toEndpoint:       relayedBytes.WithLabelValues(f, p, "to_endpoint"),
+		toClient:         relayedBytes.WithLabelValues(f, p, "to_client"),
+		connected:        connections.WithLabelValues(f, p, "connected"),
+		endpointsFailed:  connections.WithLabelValues(f, p, "endpoints_failed"),
+		overLimit:        connections.WithLabelValues(f, p, "over_limit"),
+		localError:       connections.WithLabelValues(f, p, "local_error"),
+		refused:          dialFailures.WithLabelValues(f, p, "refused"),
+		silent:           dialFailures.WithLabelValues(f, p, "timeout"),
+		unreachable:      dialFailures.WithLabelValues(f, p, "unreachable"),
+	}
+}
+
+// udpMeters holds the series that only UDP has.
+type udpMeters struct {
+	evicted metrics.CounterMetric
+	// Reasons for dropping a datagram.
+	noFlow, rejected, sendFailed, queueFull metrics.CounterMetric
+}
+
+func newUDPMeters(family v1.IPFamily) udpMeters {
+	f, p := string(family), string(v1.ProtocolUDP)
+	return udpMeters{
+		evicted:    evictedFlows.WithLabelValues(f, p),
+		noFlow:     droppedDatagrams.WithLabelValues(f, p, "no_flow"),
+		rejected:   droppedDatagrams.WithLabelValues(f, p, "endpoint_failed"),
+		sendFailed: droppedDatagrams.WithLabelValues(f, p, "send_failed"),
+		queueFull:  droppedDatagrams.WithLabelValues(f, p, "queue_full"),
+	}
+}
+
+// meterSkipped moves the count of NodePorts that get no socket because of
+// their protocol.
+func meterSkipped(family v1.IPFamily, before, after map[v1.Protocol]int) {
+	for protocol, reason := range map[v1.Protocol]string{v1.ProtocolUDP: "protocol_disabled", v1.ProtocolSCTP: "protocol_unsupported"} {
+		unservedPorts.WithLabelValues(string(family), string(protocol), reason).Add(float64(after[protocol] - before[protocol]))
+	}
+}

@@ -1,0 +1,216 @@
+package localhostproxy
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+)
+
+const (
+	// probeTime is how long one client tries a failed endpoint on its own once
+	// the back-off has ended, so that a dead endpoint delays one and not all.
+	probeTime = 500 * time.Millisecond
+	// holdTime is how long a client's other connections follow one that is
+	// still being made.
+	holdTime = time.Second
+	// maxPins caps the clients remembered for affinity. On loopback there is
+	// nearly always one.
+	maxPins = 1024
+)
+
+// backend is an endpoint in a pool, with what is known of its health.
+type backend struct {
+	addr netip.AddrPort
+	// gone is set once the endpoint has left the pool.
+	gone bool
+	// penalty is nil while the endpoint works.
+	penalty *penalty
+}
+
+type penalty struct {
+	backoff     time.Duration
+	until       time.Time
+	probedUntil time.Time
+}
+
+// healthy reports whether b should get its turn.
+func (b *backend) healthy(now time.Time) bool {
+	return !b.gone && (b.penalty == nil || !now.Before(b.penalty.until) && !now.Before(b.penalty.probedUntil))
+}
+
+// fail sends b to the back. Failures within one back-off count as one.
+func (b *backend) fail(now time.Time) {
+	switch {
+	case b.penalty == nil:
+		b.penalty = &penalty{backoff: firstBackoff}
+	case now.Before(b.penalty.until):
+		return
+	default:
+		b.penalty.backoff = min(2*b.penalty.backoff, maxBackoff)
+	}
+	b.penalty.until = now.Add(b.penalty.backoff)
+}
+
+func (b *backend) recover() {
+	b.penalty = nil
+}
+
+// use notes that b has been picked.
+func (b *backend) use(now time.Time) {
+	switch {
+	case b.penalty == nil:
+	case now.Sub(b.penalty.until) > maxBackoff:
+		// A one-way UDP flow never proves an endpoint good, so failures lapse.
+		b.recover()
+	default:
+		b.penalty.probedUntil = now.Add(probeTime)
+	}
+}
+
+// tier is a set of equally good backends that take turns.
+type tier struct {
+	backends []*backend
+	next     int
+}
+
+// take returns the next backend that passes ok, or nil.
+func (t *tier) take(ok func(*backend) bool) *backend {
+	for i := range t.backends {
+		at := (t.next + i) % len(t.backends)
+		if b := t.backends[at]; ok(b) {
+			t.next = at + 1
+			return b
+		}
+	}
+	return nil
+}
+
+// pin ties a client to a backend for a time.
+type pin struct {
+	backend *backend
+	expires time.Time
+}
+
+func (p pin) holds(now time.Time) bool {
+	return now.Before(p.expires) && p.backend.healthy(now)
+}
+
+// pins is a client's affinity. Only a success sets confirmed. tentative keeps
+// parallel connections together until then.
+type pins struct {
+	confirmed, tentative pin
+}
+
+// pool chooses among one target's endpoints.
+type pool struct {
+	// tiers holds the preferred backends, then the fallback.
+	tiers    [2]tier
+	affinity time.Duration
+	clients  map[netip.Addr]pins
+	// version grows with each update.
+	version uint64
+}
+
+func (p *pool) empty() bool {
+	return len(p.tiers[0].backends)+len(p.tiers[1].backends) == 0
+}
+
+func (p *pool) hasHealthy(now time.Time) bool {
+	healthy := func(b *backend) bool { return b.healthy(now) }
+	return slices.ContainsFunc(p.tiers[0].backends, healthy) || slices.ContainsFunc(p.tiers[1].backends, healthy)
+}
+
+// update replaces the endpoints. Those that stay keep their health and clients.
+func (p *pool) update(r route) {
+	old := map[netip.AddrPort]*backend{}
+	for _, t := range p.tiers {
+		for _, b := range t.backends {
+			b.gone, old[b.addr] = true, b
+		}
+	}
+	for i, addrs := range [...][]netip.AddrPort{r.preferred, r.fallback} {
+		backends := make([]*backend, len(addrs))
+		for j, addr := range addrs {
+			if backends[j] = old[addr]; backends[j] == nil {
+				backends[j] = &backend{addr: addr}
+			}
+			backends[j].gone = false
+		}
+		p.tiers[i].backends = backends
+	}
+	if p.affinity = r.affinity; p.affinity == 0 {
+		p.clients = nil
+	}
+	p.version++
+}
+
+// pick returns the backend that client should try first, or nil if no backend
+// is usable.
+func (p *pool) pick(client netip.Addr, now time.Time, usable func(*backend) bool) *backend {
+	known := p.clients[client]
+	for _, pinned := range [...]pin{known.confirmed, known.tentative} {
+		if pinned.holds(now) && usable(pinned.backend) {
+			return pinned.backend
+		}
+	}
+	b := p.take(func(b *backend) bool { return b.healthy(now) && usable(b) })
+	if b == nil {
+		b = p.take(usable)
+	}
+	if b != nil {
+		b.use(now)
+		known.tentative = pin{b, now.Add(min(holdTime, p.affinity))}
+		p.remember(client, known)
+	}
+	return b
+}
+
+func (p *pool) take(ok func(*backend) bool) *backend {
+	if b := p.tiers[0].take(ok); b != nil {
+		return b
+	}
+	return p.tiers[1].take(ok)
+}
+
+// alternatives returns the usable backends in the order in which to try them
+// when the first pick does not answer.
+func (p *pool) alternatives(now time.Time, usable func(*backend) bool) []*backend {
+	var healthy, failed []*backend
+	for _, t := range p.tiers {
+		for i := range t.backends {
+			switch b := t.backends[(t.next+i)%len(t.backends)]; {
+			case !usable(b):
+			case b.healthy(now):
+				healthy = append(healthy, b)
+			default:
+				failed = append(failed, b)
+			}
+		}
+	}
+	return slices.Concat(healthy, failed)
+}
+
+// stick starts or renews client's affinity to b.
+func (p *pool) stick(client netip.Addr, b *backend, now time.Time) {
+	p.remember(client, pins{confirmed: pin{b, now.Add(p.affinity)}})
+}
+
+func (p *pool) remember(client netip.Addr, known pins) {
+	if p.affinity == 0 {
+		return
+	}
+	if p.clients == nil {
+		p.clients = map[netip.Addr]pins{}
+	}
+	if _, ok := p.clients[client]; !ok && len(p.clients) >= maxPins {
+		var oldest netip.Addr
+		var soonest time.Time
+		for addr, other := range p.clients {
+			if !oldest.IsValid() || other.confirmed.expires.Before(soonest) {
+				oldest, soonest = addr, other.confirmed.expires
+			}
+		}
+		delete(p.clients, oldest)
+	}
+	p.clients[client] = known
+}

@@ -1,0 +1,164 @@
+package localhostproxy
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/klog/v2"
+	"k8s.io/kubernetes/pkg/proxy"
+)
+
+// targetKey names what a socket leads to: a Service port, as one kind of
+// client sees it.
+type targetKey struct {
+	service proxy.ServicePortName
+	// viaClusterIP selects the endpoints of the cluster IP, not of the NodePort.
+	viaClusterIP bool
+}
+
+// change is what one sync asks of the data path.
+type change struct {
+	// routes has the targets that are new, or whose endpoints may differ.
+	routes map[targetKey]route
+	// layout is nil if the sockets, and where they lead, are as before.
+	layout *layout
+	// dropped has the targets that no longer exist. It comes with a layout.
+	dropped []targetKey
+}
+
+func (c change) empty() bool {
+	return len(c.routes) == 0 && c.layout == nil
+}
+
+// layout is every socket that should be open.
+type layout struct {
+	sockets map[Socket]targetKey
+	// skipped counts the NodePorts that get no socket because of their protocol.
+	skipped map[v1.Protocol]int
+}
+
+// planner turns a proxier's maps into changes. It touches no socket.
+type planner struct {
+	logger klog.Logger
+	config Config
+
+	extra          map[Socket]proxy.ServicePortName
+	topologyLabels map[string]string
+	inputs         map[targetKey]*input
+	round          uint64
+	layoutStale    bool
+	warnedAboutUDP bool
+}
+
+// input is what a target's route was last worked out from.
+type input struct {
+	// port is nil if the Service port of an extra socket does not exist.
+	port      proxy.ServicePort
+	endpoints []proxy.Endpoint
+	// round is the last one in which the target was wanted.
+	round uint64
+}
+
+func newPlanner(logger klog.Logger, config Config) *planner {
+	return &planner{logger: logger, config: config, inputs: map[targetKey]*input{}}
+}
+
+func (p *planner) serves(protocol v1.Protocol) bool {
+	return protocol == v1.ProtocolTCP || protocol == v1.ProtocolUDP && p.config.UDP
+}
+
+func (p *planner) setExtraSockets(sockets map[Socket]proxy.ServicePortName) {
+	extra := maps.Clone(sockets)
+	maps.DeleteFunc(extra, func(socket Socket, _ proxy.ServicePortName) bool {
+		return familyOf(socket.Address.Addr()) != p.config.Family || socket.Address.Port() == 0 || !p.serves(socket.Protocol)
+	})
+	if !maps.Equal(extra, p.extra) {
+		p.extra, p.layoutStale = extra, true
+	}
+}
+
+func (p *planner) plan(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string) change {
+	p.round++
+	topologyChanged := !maps.Equal(topologyLabels, p.topologyLabels)
+	if topologyChanged {
+		p.topologyLabels = maps.Clone(topologyLabels)
+	}
+
+	c := change{routes: map[targetKey]route{}}
+	want := func(key targetKey, port proxy.ServicePort) {
+		in, known := p.inputs[key]
+		if !known {
+			in = &input{}
+			p.inputs[key] = in
+		}
+		in.round = p.round
+		portChanged := !known || in.port != port
+		in.port = port
+		p.layoutStale = p.layoutStale || portChanged
+		if !p.serves(key.service.Protocol) {
+			return
+		}
+		if current := endpoints[key.service]; portChanged || topologyChanged || !slices.Equal(in.endpoints, current) {
+			in.endpoints = slices.Clone(current)
+			c.routes[key] = p.routeFor(key, port, current)
+		}
+	}
+	if len(p.config.Addresses) > 0 {
+		for name, port := range services {
+			if port.NodePort() != 0 {
+				want(targetKey{service: name}, port)
+			}
+		}
+	}
+	for _, name := range p.extra {
+		want(targetKey{service: name, viaClusterIP: true}, services[name])
+	}
+	for key, in := range p.inputs {
+		if in.round != p.round {
+			delete(p.inputs, key)
+			c.dropped, p.layoutStale = append(c.dropped, key), true
+		}
+	}
+
+	if p.layoutStale {
+		c.layout, p.layoutStale = p.layout(), false
+	}
+	return c
+}
+
+func (p *planner) layout() *layout {
+	l := &layout{sockets: make(map[Socket]targetKey, len(p.inputs)), skipped: map[v1.Protocol]int{}}
+	for key, in := range p.inputs {
+		if key.viaClusterIP {
+			continue
+		}
+		protocol := key.service.Protocol
+		if !p.serves(protocol) {
+			l.skipped[protocol]++
+			p.warnIfUDPIsLost(key.service)
+			continue
+		}
+		for _, addr := range p.config.Addresses {
+			socket := Socket{netip.AddrPortFrom(addr, uint16(in.port.NodePort())), protocol}
+			// Two Services claim one port for a moment when an informer lists
+			// anew. Either will do, if it is the same one on each sync.
+			if rival, taken := l.sockets[socket]; !taken || key.service.String() < rival.service.String() {
+				l.sockets[socket] = key
+			}
+		}
+	}
+	for socket, name := range p.extra {
+		l.sockets[socket] = targetKey{service: name, viaClusterIP: true}
+	}
+	return l
+}
+
+func (p *planner) warnIfUDPIsLost(service proxy.ServicePortName) {
+	if service.Protocol != v1.ProtocolUDP || !p.config.replacesKernelUDP || p.warnedAboutUDP {
+		return
+	}
+	p.warnedAboutUDP = true
+	p.logger.Error(nil, "UDP NodePorts are no longer served on loopback; to keep them, enable the feature gate LocalhostNodePortUDPProxy", "firstService", service)
+}

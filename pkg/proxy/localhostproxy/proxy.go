@@ -1,0 +1,154 @@
+package localhostproxy
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/tools/events"
+	"k8s.io/klog/v2"
+	"k8s.io/kubernetes/pkg/proxy"
+)
+
+// Config says what a Proxy serves. [ConfigFor] starts one from kube-proxy's
+// configuration.
+type Config struct {
+	// Family is the IP family of the Services and of Addresses.
+	Family v1.IPFamily
+	// Addresses are the loopback addresses that serve every NodePort.
+	Addresses []netip.Addr
+	// NodeName is matched against topology hints, and named in Events.
+	NodeName string
+	// UDP serves UDP NodePorts as well as TCP ones.
+	UDP bool
+	// Recorder gets an Event when a port cannot be bound, and when it can again.
+	// Nil means no Events.
+	Recorder events.EventRecorder
+	// BindGrace is how long a port may fail to bind before that is reported.
+	// Zero means 3 seconds.
+	BindGrace time.Duration
+
+	// replacesKernelUDP is set where the kernel would serve UDP on Addresses if
+	// this Proxy were not in use.
+	replacesKernelUDP bool
+}
+
+// Socket is an address and protocol to listen on.
+type Socket struct {
+	Address  netip.AddrPort
+	Protocol v1.Protocol
+}
+
+// String returns a form like "127.0.0.1:30080/TCP".
+func (s Socket) String() string {
+	return s.Address.String() + "/" + string(s.Protocol)
+}
+
+// Proxy serves the NodePorts of one IP family. Its methods are safe for
+// concurrent use. A nil Proxy serves nothing: Sync and Shutdown accept one, so
+// that a proxier need not check.
+type Proxy struct {
+	server *server
+
+	// syncMu orders syncs. It is not the data path's lock, so traffic flows
+	// while a sync looks for changes.
+	syncMu  sync.Mutex
+	planner *planner
+}
+
+// New starts a Proxy, which opens no port before its first Sync and runs until
+// [Shutdown]. It takes only its logger from ctx.
+func New(ctx context.Context, config Config) (*Proxy, error) {
+	return newProxy(ctx, config, defaultTuning())
+}
+
+func newProxy(ctx context.Context, config Config, tuning tuning) (*Proxy, error) {
+	if config.Family != v1.IPv4Protocol && config.Family != v1.IPv6Protocol {
+		return nil, fmt.Errorf("IP family %q is neither IPv4 nor IPv6", config.Family)
+	}
+	for _, addr := range config.Addresses {
+		if !addr.IsLoopback() || familyOf(addr) != config.Family {
+			return nil, fmt.Errorf("%s is not an %s loopback address", addr, config.Family)
+		}
+	}
+	config.Addresses = slices.Clone(config.Addresses)
+	if config.BindGrace == 0 {
+		config.BindGrace = defaultBindGrace
+	}
+	logger := klog.LoggerWithValues(klog.FromContext(ctx), "ipFamily", config.Family)
+	server, err := startServer(logger, config, tuning)
+	if err != nil {
+		return nil, fmt.Errorf("starting the %s localhost proxy: %w", config.Family, err)
+	}
+	return &Proxy{server: server, planner: newPlanner(logger, config)}, nil
+}
+
+// Sync makes the open sockets and their endpoints match the given state, which
+// must be whole even if the caller's own sync is partial. A Sync that changes
+// nothing makes no system call.
+//
+// Sync keeps no reference to the maps or their slices. It finds changes by
+// comparing their elements with ==, so these must be pointers to values that
+// are replaced rather than edited, as those from the change trackers are.
+func (p *Proxy) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string) {
+	if p == nil {
+		return
+	}
+	p.syncMu.Lock()
+	defer p.syncMu.Unlock()
+	start := time.Now()
+	if change := p.planner.plan(services, endpoints, topologyLabels); !change.empty() {
+		p.server.apply(change)
+	}
+	syncDuration.WithLabelValues(string(p.planner.config.Family)).Observe(time.Since(start).Seconds())
+}
+
+// SetExtraSockets names sockets to serve beside the NodePorts, from the next
+// Sync on. Each leads to the endpoints that a client of the Service port's
+// cluster IP would reach from this node, and refuses while there is no such
+// Service port. An extra socket takes precedence over a NodePort. Sockets of
+// another family, wildcard addresses and protocols that are not served are
+// ignored.
+func (p *Proxy) SetExtraSockets(sockets map[Socket]proxy.ServicePortName) {
+	p.syncMu.Lock()
+	defer p.syncMu.Unlock()
+	p.planner.setExtraSockets(sockets)
+}
+
+// Sockets returns the sockets that are bound now, in no particular order.
+func (p *Proxy) Sockets() []Socket {
+	return p.server.sockets()
+}
+
+// Release closes every port for good, so that a successor can bind it. Open
+// TCP connections go on until they end or until [Shutdown].
+func (p *Proxy) Release() {
+	p.server.release()
+}
+
+// Shutdown keeps the proxies serving until the TCP connections that are open
+// now have ended, or until ctx is done. Then it closes their ports, resets the
+// connections that remain, and returns once everything they held is freed.
+func Shutdown(ctx context.Context, proxies ...*Proxy) {
+	var servers []*server
+	var drains []<-chan struct{}
+	for _, p := range proxies {
+		if p != nil {
+			servers = append(servers, p.server)
+			drains = append(drains, p.server.drain())
+		}
+	}
+	for _, drained := range drains {
+		select {
+		case <-drained:
+		case <-ctx.Done():
+		}
+	}
+	for _, s := range servers {
+		s.stop()
+	}
+}

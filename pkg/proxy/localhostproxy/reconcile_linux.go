@@ -1,0 +1,93 @@
+package localhostproxy
+
+import (
+	"time"
+
+	"k8s.io/klog/v2"
+)
+
+// apply brings targets and ports in line with a change.
+func (s *server) apply(c change) {
+	s.loop.do(func() {
+		if s.released {
+			return
+		}
+		// A client whose connect has returned counts as open, so it must get its
+		// endpoint before the last one goes.
+		for _, p := range s.ports {
+			if r, changed := c.routes[p.key]; changed && r.empty() {
+				p.admitWaiting()
+			}
+		}
+		for key, r := range c.routes {
+			t := s.targets[key]
+			if t == nil {
+				t = &target{service: klog.KRef(key.service.Namespace, key.service.Name), port: key.service.Port}
+				s.targets[key] = t
+			}
+			t.update(r)
+		}
+		if c.layout != nil {
+			s.applyLayout(c.layout)
+		}
+		for _, key := range c.dropped {
+			delete(s.targets, key)
+		}
+		for _, p := range s.ports {
+			// Ports that failed to bind have their own pace.
+			if p.state != portUnbound {
+				p.settle()
+			}
+		}
+	})
+}
+
+// applyLayout closes, moves and adds ports. It leaves binding to settle.
+func (s *server) applyLayout(l *layout) {
+	for socket, p := range s.ports {
+		if _, wanted := l.sockets[socket]; !wanted {
+			p.remove()
+			delete(s.ports, socket)
+		}
+	}
+	for socket, key := range l.sockets {
+		switch p := s.ports[socket]; {
+		case p == nil:
+			s.ports[socket] = newPort(s, socket, key)
+		case p.key != key:
+			// Keep the socket, so that no other program can slip in.
+			p.retarget(key)
+		}
+	}
+	meterSkipped(s.config.Family, s.skipped, l.skipped)
+	s.skipped = l.skipped
+}
+
+// retryUnboundPorts tries again to bind each port that could not be bound, and
+// reports those whose grace has run out.
+func (s *server) retryUnboundPorts() {
+	var overdue []*port
+	unbound := 0
+	for _, p := range s.ports {
+		if p.state != portUnbound {
+			continue
+		}
+		if p.settle(); p.state != portUnbound {
+			continue
+		}
+		unbound++
+		if p.outage.report == notReported && s.loop.now.Sub(p.outage.since) >= s.config.BindGrace {
+			overdue = append(overdue, p)
+		}
+	}
+	s.reportOutages(overdue)
+	if unbound > 0 {
+		s.loop.after(rebindInterval(unbound), &s.rebind)
+	}
+}
+
+// rebindInterval grows with the number of unbound ports, to keep retrying
+// cheap, but stays well under a second.
+func rebindInterval(unbound int) time.Duration {
+	return min(50*time.Millisecond+time.Duration(unbound)*200*time.Microsecond, 600*time.Millisecond)
+}

@@ -1,0 +1,91 @@
+package localhostproxy
+
+import (
+	"net/netip"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// datagramBatch bounds the datagrams taken from one socket in one turn.
+	datagramBatch = 64
+	// udpQueueSize is asked for as a port's receive buffer, which all its clients
+	// share. The kernel cuts it down to net.core.rmem_max.
+	udpQueueSize = 4 << 20
+)
+
+// udpListener is the transport of a UDP port.
+type udpListener struct {
+	*port
+	flows map[netip.AddrPort]*flow
+	drops dropCounter
+}
+
+func (l *udpListener) prepare(fd int) error {
+	l.drops = dropCounter{}
+	return setOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, udpQueueSize)
+}
+
+func (l *udpListener) serve() error {
+	return disconnect(l.fd)
+}
+
+// refuse connects the socket to itself. It then matches no client, so the
+// kernel answers each with "port unreachable".
+func (l *udpListener) refuse() error {
+	l.detach()
+	return os.NewSyscallError("connect", unix.Connect(l.fd, toSockaddr(l.socket.Address)))
+}
+
+// detach ends the flows: their replies would have to come from this port.
+func (l *udpListener) detach() {
+	for _, f := range l.flows {
+		f.close()
+	}
+}
+
+func (l *udpListener) ready(uint32) {
+	l.receive(datagramBatch)
+}
+
+func (l *udpListener) admitWaiting() {
+	l.receive(maxWaiting)
+}
+
+func (l *udpListener) receive(limit int) {
+	s := l.server
+	for i := range limit {
+		n, from, err := unix.Recvfrom(l.fd, s.buffer, 0)
+		if err != nil {
+			l.drops.update(s, l.fd, i > 1)
+			return
+		}
+		if f := l.flowFor(from); f != nil {
+			f.send(s.buffer[:n])
+		} else {
+			s.datagrams.noFlow.Inc()
+		}
+	}
+	l.drops.update(s, l.fd, true)
+}
+
+// dropCounter follows the kernel's count of the datagrams that did not fit a
+// socket's queue.
+type dropCounter struct {
+	seen   uint32
+	readAt time.Time
+}
+
+// update reads the count after a burst, which is when it moves, and otherwise
+// once a second at most.
+func (d *dropCounter) update(s *server, fd int, burst bool) {
+	if !burst && s.loop.now.Sub(d.readAt) < time.Second {
+		return
+	}
+	if info, err := readMemoryInfo(fd); err == nil {
+		s.datagrams.queueFull.Add(float64(info[unix.SK_MEMINFO_DROPS] - d.seen))
+		d.seen, d.readAt = info[unix.SK_MEMINFO_DROPS], s.loop.now
+	}
+}
