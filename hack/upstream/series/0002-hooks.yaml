@@ -1,0 +1,238 @@
+subject: "kube-proxy: serve localhost NodePorts in every Linux mode"
+body: |
+  Behind the alpha gate LocalhostNodePortUserspaceProxy, the iptables, ipvs
+  and nftables proxiers start a localhost proxy when nodePortAddresses
+  covers loopback or is unset, and feed it on every sync.
+  LocalhostNodePortUDPProxy adds UDP.
+
+  With the gate on, kube-proxy never sets route_localnet, does not use
+  KubeProxyNFTablesLocalhostNodePorts, and gives open localhost connections
+  up to 10 seconds to end before it exits. Which other addresses serve
+  NodePorts does not change.
+copies:
+  - from: hack/upstream/localhosthook
+    to: pkg/proxy/localhosthook
+  - from: hack/upstream/_files/cmd
+    to: cmd
+files:
+  - path: pkg/features/kube_features.go
+    edits:
+      - in: LocalStorageCapacityIsolationFSQuotaMonitoring
+        at: LocalStorageCapacityIsolationFSQuotaMonitoring
+        do: after
+        text: |
+          // kep: https://kep.k8s.io/6032
+          //
+          // Makes kube-proxy's userspace proxy for loopback NodePorts serve UDP too.
+          LocalhostNodePortUDPProxy featuregate.Feature = "LocalhostNodePortUDPProxy"
+
+          // kep: https://kep.k8s.io/6032
+          //
+          // Makes kube-proxy serve TCP NodePorts on loopback from userspace, in every
+          // Linux mode and without route_localnet. Overrides
+          // KubeProxyNFTablesLocalhostNodePorts.
+          LocalhostNodePortUserspaceProxy featuregate.Feature = "LocalhostNodePortUserspaceProxy"
+      - in: defaultVersionedKubernetesFeatureGates
+        at: "LocalStorageCapacityIsolationFSQuotaMonitoring:"
+        do: after
+        text: |
+          LocalhostNodePortUDPProxy: {
+            {Version: version.MustParse("1.37"), Default: false, PreRelease: featuregate.Alpha},
+          },
+
+          LocalhostNodePortUserspaceProxy: {
+            {Version: version.MustParse("1.37"), Default: false, PreRelease: featuregate.Alpha},
+          },
+      - in: defaultKubernetesFeatureGateDependencies
+        at: "LocalStorageCapacityIsolationFSQuotaMonitoring:"
+        do: after
+        text: |
+          LocalhostNodePortUDPProxy: {LocalhostNodePortUserspaceProxy},
+
+          LocalhostNodePortUserspaceProxy: {},
+
+  - path: pkg/proxy/apis/config/types.go
+    edits: &configComments
+      - in: KubeProxyIPTablesConfiguration
+        at: LocalhostNodePorts
+        do: reword
+        span: &scopeSpan ["(Applies only", "IPv6.)"]
+        text: &scopeText |
+          (Only iptables mode
+          reads this. Without the LocalhostNodePortUserspaceProxy feature gate it concerns
+          IPv4 alone. With the gate it concerns both IP families, and a loopback entry
+          among the NodePort addresses overrides it.)
+      - in: KubeProxyConfiguration
+        at: NodePortAddresses
+        do: reword
+        span: &loopbackSpan ["Serving NodePorts", "'localhost')."]
+        text: &loopbackText |
+          Feature gates decide what answers on loopback. With
+          LocalhostNodePortUserspaceProxy, every Linux mode serves TCP (and UDP, with
+          LocalhostNodePortUDPProxy) on the loopback IPs that the list covers, or on
+          127.0.0.1 and ::1 if there is no list. Without it, iptables mode serves IPv4
+          loopback unless told not to, and nftables mode serves TCP if
+          KubeProxyNFTablesLocalhostNodePorts is on and the list names loopback.
+
+  - path: staging/src/k8s.io/kube-proxy/config/v1alpha1/types.go
+    edits: *configComments
+
+  - path: cmd/kube-proxy/app/options.go
+    imports: [k8s.io/kubernetes/pkg/features]
+    edits:
+      - {in: AddFlags, at: fs.BoolVar(o.config.IPTables.LocalhostNodePorts, do: reword, span: *scopeSpan, text: *scopeText}
+      - {in: AddFlags, at: fs.StringSliceVar(&o.config.NodePortAddresses, do: reword, span: *loopbackSpan, text: *loopbackText}
+      - in: Complete
+        at: o.platformApplyDefaults
+        do: before
+        text: givenNodePortAddresses := o.config.NodePortAddresses
+      - in: Complete
+        at: metricsfeatures.ApplyFeatureGates
+        do: after
+        text: |
+          // With this gate an unset list serves loopback and "primary" does not, so
+          // nftables' default must not reach --write-config-to or /configz.
+          // setUpLocalhostProxies applies it later.
+          if utilfeature.DefaultFeatureGate.Enabled(features.LocalhostNodePortUserspaceProxy) {
+            o.config.NodePortAddresses = givenNodePortAddresses
+          }
+      - in: Run
+        at: o.proxyServer =
+        do: after
+        text: |
+          if proxyServer.localhostProxies != nil {
+            return o.runLoopAndDrain(ctx, proxyServer.localhostProxies)
+          }
+
+  - path: cmd/kube-proxy/app/server.go
+    imports: &hookImport [k8s.io/kubernetes/pkg/proxy/localhosthook]
+    edits:
+      - in: ProxyServer
+        at: Proxier
+        do: after
+        text: |
+          // localhostProxies is nil without LocalhostNodePortUserspaceProxy.
+          localhostProxies *localhosthook.Set
+      - in: newProxyServer
+        at: config.NodePortAddresses =
+        do: before
+        text: s.setUpLocalhostProxies(logger)
+
+  - path: cmd/kube-proxy/app/server_linux.go
+    edits:
+      - {in: createProxier, at: iptables.NewDualStackProxier, do: argument, text: s.localhostProxies}
+      - {in: createProxier, at: iptables.NewProxier, do: argument, text: s.localhostProxies}
+      - {in: createProxier, at: ipvs.NewDualStackProxier, do: argument, text: s.localhostProxies}
+      - {in: createProxier, at: ipvs.NewProxier, do: argument, text: s.localhostProxies}
+      - {in: createProxier, at: nftables.NewDualStackProxier, do: argument, text: s.localhostProxies}
+      - {in: createProxier, at: nftables.NewProxier, do: argument, text: s.localhostProxies}
+
+  # The ipvs proxier has only the edits that all three share.
+  - path: pkg/proxy/ipvs/proxier.go
+    imports: *hookImport
+    edits:
+      - &dualStackParameter {in: NewDualStackProxier, do: parameter, text: localhostProxies *localhosthook.Set}
+      - &dualStackArgument {in: NewDualStackProxier, at: NewProxier, do: argument, text: localhostProxies}
+      - &parameter {in: NewProxier, do: parameter, text: localhostProxies *localhosthook.Set}
+      - &field
+        in: Proxier
+        at: logger
+        do: before
+        text: |
+          // localhost serves loopback NodePorts from userspace. It is nil without
+          // LocalhostNodePortUserspaceProxy.
+          localhost *localhosthook.Hook
+      - &start
+        in: NewProxier
+        at: proxier :=
+        do: after
+        text: |
+          if proxier.localhost, err = localhostProxies.Start(ctx, ipFamily, nodeName, recorder); err != nil {
+            return nil, err
+          }
+      - &sync
+        in: syncProxyRules
+        at: endpointUpdateResult :=
+        do: after
+        text: |
+          // Ahead of the rules, so that a failure to write them does not hold loopback back.
+          proxier.localhost.Sync(proxier.svcPortMap, proxier.endpointsMap, proxier.topologyLabels)
+      - &clearFlows
+        in: syncProxyRules
+        at: if endpointUpdateResult.ConntrackCleanupRequired
+        do: before
+        text: proxier.localhost.ClearKernelFlows(proxier.conntrack, proxier.svcPortMap)
+
+  - path: pkg/proxy/nftables/proxier.go
+    imports: *hookImport
+    edits:
+      - *dualStackParameter
+      - *dualStackArgument
+      - *parameter
+      - *field
+      - *start
+      - *sync
+      - *clearFlows
+      - in: NewProxier
+        at: &alphaCheck if utilfeature.DefaultFeatureGate.Enabled(features.KubeProxyNFTablesLocalhostNodePorts)
+        do: condition
+        text: "&& proxier.localhost == nil"
+
+  # Two of the alpha's metrics have names that package localhostproxy registers.
+  - path: pkg/proxy/metrics/metrics.go
+    edits:
+      - in: RegisterMetrics
+        at: *alphaCheck
+        do: condition
+        text: |
+          &&
+          // Package localhostproxy registers metrics of the same names.
+          !utilfeature.DefaultFeatureGate.Enabled(features.LocalhostNodePortUserspaceProxy)
+
+  - path: pkg/proxy/iptables/proxier.go
+    imports: *hookImport
+    edits:
+      - *dualStackParameter
+      - *dualStackArgument
+      - *parameter
+      - *field
+      - *start
+      - *sync
+      - *clearFlows
+      - in: Proxier
+        at: localhostNodePorts
+        do: reword
+        span: [via, localhost.]
+        text: via localhost by DNAT in the kernel.
+      - in: Proxier
+        at: localhostNodePorts
+        do: after
+        text: |
+          // guardLocalnet is set if route_localnet was found on, though not needed.
+          guardLocalnet bool
+      - in: NewProxier
+        at: if !nodePortAddresses.ContainsIPv4Loopback
+        do: condition
+        text: "|| localhostProxies != nil"
+      - in: NewProxier
+        at: if proxier.localhost,
+        do: after
+        text: proxier.guardLocalnet = proxier.localhost.NeedsLocalnetGuard(sysctl)
+      - in: syncProxyRules
+        at: isIPv6 :=
+        do: before
+        text: |
+          // These come first in their chain: its rules for a NodePort without local
+          // endpoints match every local address, and would cut off the listeners.
+          proxier.localhost.WriteExemptions(proxier.filterRules, string(kubeExternalServicesChain))
+      - in: syncProxyRules
+        at: if !isIPv6 &&
+        do: condition
+        text: "|| proxier.guardLocalnet"
+      - in: syncProxyRules
+        at: if ip.IsLoopback
+        do: before
+        text: |
+          if proxier.localhost != nil && ip.IsLoopback() {
+            continue
+          }

@@ -1,0 +1,91 @@
+package main
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/bluekeyes/go-gitdiff/gitdiff"
+	"golang.org/x/mod/modfile"
+)
+
+// platforms are those for which the touched packages must type-check.
+var platforms = []string{"linux", "windows", "darwin"}
+
+// verify works from the patches' text, with an applier that shares no code with
+// the generator.
+func verify(repo string, base *tree, patches []patch) error {
+	patched := base.clone()
+	for _, p := range patches {
+		if err := applyPatch(patched, p.mail); err != nil {
+			return fmt.Errorf("%s does not apply: %w", p.name, err)
+		}
+		fmt.Println(p.name, "applies")
+	}
+	files := newFileCache()
+	for _, goos := range platforms {
+		prog, err := loadProgram(repo, patched, goos, files)
+		if err == nil {
+			err = errors.Join(checkRequirements(patched, prog), prog.typeCheck())
+		}
+		if err != nil {
+			return fmt.Errorf("with the series applied, for %s:\n%w", goos, err)
+		}
+		fmt.Printf("%s: %d touched packages type-check with their tests, and import only what Kubernetes requires\n", goos, len(prog.touched))
+	}
+	return nil
+}
+
+func applyPatch(t *tree, mail string) error {
+	files, _, err := gitdiff.Parse(strings.NewReader(mail))
+	if err != nil {
+		return err
+	}
+	if len(files) == 0 {
+		return errors.New("it changes no file")
+	}
+	for _, file := range files {
+		if file.IsNew {
+			if err := t.create(file.NewName, nil); err != nil {
+				return err
+			}
+		}
+		old, err := t.read(file.NewName)
+		if err != nil {
+			return err
+		}
+		var out bytes.Buffer
+		if err := gitdiff.Apply(&out, bytes.NewReader(old), file); err != nil {
+			return fmt.Errorf("%s: %w", file.NewName, err)
+		}
+		t.changed[file.NewName] = out.Bytes()
+	}
+	return nil
+}
+
+// checkRequirements finds imports that resolve here only because this repository
+// requires more than Kubernetes does.
+func checkRequirements(t *tree, prog *program) error {
+	content, err := t.read("go.mod")
+	if err != nil {
+		return err
+	}
+	goMod, err := modfile.ParseLax("go.mod", content, nil)
+	if err != nil {
+		return err
+	}
+	required := map[string]bool{kubernetes: true}
+	for _, r := range goMod.Require {
+		required[r.Mod.Path] = true
+	}
+	var errs []error
+	for _, pkg := range prog.touched {
+		for _, spec := range pkg.imports() {
+			if dep := prog.dependencies[importOf(spec)]; dep != nil && dep.Module != nil && !required[dep.Module.Path] {
+				errs = append(errs, fmt.Errorf("%s: Kubernetes' go.mod lacks %s", prog.files.fset.Position(spec.Pos()), dep.Module.Path))
+			}
+		}
+	}
+	return errors.Join(errs...)
+}
