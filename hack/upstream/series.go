@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/aymanbagabas/go-udiff"
+	"github.com/rogpeppe/go-internal/diff"
 	"sigs.k8s.io/yaml"
 )
 
@@ -75,7 +75,7 @@ func generate(repo string, base *tree, author string) ([]patch, error) {
 		}
 		header := fmt.Sprintf("From %040d Mon Sep 17 00:00:00 2001\nFrom: %s\nSubject: [PATCH %d/%d] %s\nContent-Type: text/plain; charset=UTF-8\n",
 			0, author, i+1, len(recipes), r.Subject)
-		patches = append(patches, patch{name: r.name + ".patch", mail: header + "\n" + r.Body + "---\n" + diff(before, after)})
+		patches = append(patches, patch{name: r.name + ".patch", mail: header + "\n" + r.Body + "---\n" + gitDiff(before, after)})
 		before = after
 	}
 	return patches, nil
@@ -99,7 +99,7 @@ func (r recipe) apply(repo string, t *tree, allCopies []dirCopy) error {
 	return nil
 }
 
-func diff(before, after *tree) string {
+func gitDiff(before, after *tree) string {
 	var out strings.Builder
 	for _, name := range slices.Sorted(maps.Keys(after.changed)) {
 		// A file that was edited has been read, so one that cannot be read is new.
@@ -110,8 +110,9 @@ func diff(before, after *tree) string {
 		} else if bytes.Equal(old, after.changed[name]) {
 			continue
 		}
-		fmt.Fprintf(&out, "diff --git a/%s b/%s\n%s%s", name, name, mode,
-			udiff.Unified(oldLabel, "b/"+name, string(old), string(after.changed[name])))
+		// Git has its own form of the first line.
+		_, unified, _ := bytes.Cut(diff.Diff(oldLabel, old, "b/"+name, after.changed[name]), []byte("\n"))
+		fmt.Fprintf(&out, "diff --git a/%s b/%s\n%s%s", name, name, mode, unified)
 	}
 	return out.String()
 }

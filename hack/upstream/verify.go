@@ -56,10 +56,23 @@ func applyPatch(t *tree, mail string) error {
 			return err
 		}
 		var out bytes.Buffer
-		if err := gitdiff.Apply(&out, bytes.NewReader(old), file); err != nil {
+		if err := errors.Join(checkPositions(file), gitdiff.Apply(&out, bytes.NewReader(old), file)); err != nil {
 			return fmt.Errorf("%s: %w", file.NewName, err)
 		}
 		t.changed[file.NewName] = out.Bytes()
+	}
+	return nil
+}
+
+// checkPositions covers the line numbers that gitdiff ignores. Git starts from
+// them when it looks for a hunk's place.
+func checkPositions(file *gitdiff.File) error {
+	var added int64
+	for _, hunk := range file.TextFragments {
+		if !file.IsNew && hunk.NewPosition != hunk.OldPosition+added {
+			return fmt.Errorf("hunk %s should start at line %d of the new file", strings.TrimSpace(hunk.Header()), hunk.OldPosition+added)
+		}
+		added += hunk.NewLines - hunk.OldLines
 	}
 	return nil
 }

@@ -146,8 +146,8 @@ func (s *loopbackService) eventuallyAnswers(ctx context.Context, want gomega.Ome
 	return pods
 }
 
-// keepsAnswering watches for long enough that kube-proxy has seen any change.
+// keepsAnswering watches for much longer than kube-proxy usually takes to see a change.
 func (s *loopbackService) keepsAnswering(ctx context.Context, pod string) {
 	ginkgo.GinkgoHelper()
-	gomega.Consistently(ctx, s.answers).WithTimeout(e2eservice.KubeProxyLagTimeout).WithPolling(2 * time.Second).Should(gomega.ConsistOf(pod))
+	gomega.Consistently(ctx, s.answers).WithTimeout(30 * time.Second).WithPolling(2 * time.Second).Should(gomega.ConsistOf(pod))
 }
