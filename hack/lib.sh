@@ -1,0 +1,71 @@
+# Sourced by every script in hack/. Moves to the root of the checkout, and puts
+# what build_binaries and need_packages provide on PATH.
+# shellcheck shell=bash
+
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+OUTPUT=$ROOT/_output
+BIN=$OUTPUT/bin
+cd "$ROOT"
+
+say() { echo "==> $*" >&2; }
+
+die() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+# skip REASON: says loudly that something did not run. In CI that is a failure.
+skip() {
+  [[ ${CI:-} != true ]] || die "$*"
+  printf '\n!!! SKIPPED: %s\n\n' "$*" >&2
+}
+
+command -v go >/dev/null || die "Go is not on PATH; see https://go.dev/doc/install"
+
+# shellcheck source=hack/lib-packages.sh
+source hack/lib-packages.sh
+export PATH=$BIN:$PATH
+
+# Prints the linker flags without which Kubernetes' code calls itself v0.0.0.
+version_ldflags() {
+  local version major minor package
+  version=$(awk '$1 == "k8s.io/kubernetes" { print $2 }' "$ROOT/go.mod")
+  IFS=. read -r major minor _ <<<"${version#v}"
+  for package in k8s.io/component-base/version k8s.io/client-go/pkg/version; do
+    printf -- '-X %s ' "$package.gitVersion=$version" "$package.gitMajor=$major" "$package.gitMinor=$minor"
+  done
+}
+
+package_of() {
+  case $1 in
+    kube-proxy | localhost-nodeport-proxy) echo "./cmd/$1" ;;
+    kube-proxy-stock) echo k8s.io/kubernetes/cmd/kube-proxy ;;
+    kube-apiserver) echo k8s.io/kubernetes/cmd/kube-apiserver ;;
+    control-plane) echo ./test/cluster/controlplane ;;
+    */*) echo "$1" ;;
+    *) die "unknown binary '$1': give a name from package_of in hack/lib.sh, or a Go package" ;;
+  esac
+}
+
+# build_binaries NAME...: brings each up to date in $BIN. A Go package in place
+# of a name gives a binary named for its last element.
+build_binaries() {
+  local name package
+  mkdir -p "$BIN" "$OUTPUT/locks"
+  for name in "$@"; do
+    package=$(package_of "$name")
+    name=${name##*/}
+    [[ -e $BIN/$name ]] || say "Building $name (minutes, if Go has yet to compile Kubernetes; later runs reuse it)"
+    # Leaving out DWARF halves the time to link.
+    flock "$OUTPUT/locks/$name" go build -ldflags "-w $(version_ldflags)" -o "$BIN/$name" "$package"
+  done
+}
+
+# Provides what test/cluster itself runs, apart from a kube-proxy.
+need_cluster() {
+  [[ $(uname -s) == Linux ]] || die "the test cluster is made of Linux namespaces; run this on Linux"
+  need_packages nftables iptables ipset iproute2 || die "the test cluster cannot run without those packages"
+  build_binaries control-plane kube-apiserver
+}
