@@ -52,7 +52,8 @@ func (p *touchedPackage) imports() []*ast.ImportSpec {
 // loadProgram compiles nothing. It takes dependencies at the versions that repo pins.
 func loadProgram(repo string, t *tree, goos string, files *fileCache) (*program, error) {
 	prog := &program{files: files, touched: map[string]*touchedPackage{}, dependencies: map[string]*packages.Package{}}
-	imports := map[string]bool{}
+	// Never empty, or the go command would load the current directory.
+	imports := map[string]bool{"unsafe": true}
 	for _, dir := range touchedDirs(t) {
 		pkg, err := parseTouched(t, dir, goos, files.fset)
 		if err != nil {

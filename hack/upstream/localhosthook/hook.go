@@ -92,6 +92,7 @@ func (s *Set) Run(ctx context.Context, serve func() error) error {
 	}
 	// From here a signal has its usual effect, and cuts the drain short.
 	stopListening()
+	klog.FromContext(ctx).Info("Draining localhost NodePort connections before exit", "timeout", drainTimeout)
 
 	drainCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)
 	defer cancel()

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Writes the patch series for kubernetes/kubernetes to _output/upstream.
+# KUBE_ROOT names a checkout to read instead of the pinned version.
+set -euo pipefail
+
+args=(-out _output/upstream)
+if [[ -n "${KUBE_ROOT:-}" ]]; then
+  [[ "${KUBE_ROOT}" == /* ]] || KUBE_ROOT="${PWD}/${KUBE_ROOT}"
+  args+=(-kube-root "${KUBE_ROOT}")
+fi
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Whoever submits the series answers for it, so it carries their name.
+if name=$(git config user.name 2>/dev/null) && email=$(git config user.email); then
+  args+=(-author "${name} <${email}>")
+fi
+go run ./hack/upstream "${args[@]}"
