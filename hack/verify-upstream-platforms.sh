@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Compiles the packages that go into Kubernetes for its other platforms, or for
 # those named as arguments, such as windows/amd64.
-set -euo pipefail
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# shellcheck source=hack/lib.sh
+source "$(dirname "${BASH_SOURCE[0]}")/lib.sh"
 
 (($# > 0)) || set -- linux/arm64 windows/amd64 darwin/arm64
 for platform; do

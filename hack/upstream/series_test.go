@@ -24,7 +24,11 @@ func must[T any](value T, err error) T {
 func patchedTree(t *testing.T) *tree {
 	t.Helper()
 	patched := must(openTree(repoRoot, ""))
-	for _, p := range must(generate(repoRoot, patched, "tests <tests@example.invalid>")) {
+	patches, err := generate(repoRoot, patched, "tests <tests@example.invalid>")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, p := range patches {
 		if err := applyPatch(patched, p.mail); err != nil {
 			t.Fatalf("%s: %v", p.name, err)
 		}
