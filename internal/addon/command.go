@@ -1,0 +1,179 @@
+//go:build linux
+
+// Package addon wires the localhost proxy to an API server, with no rules backend.
+package addon
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/go-logr/logr"
+	"github.com/spf13/cobra"
+	v1 "k8s.io/api/core/v1"
+	cliflag "k8s.io/component-base/cli/flag"
+	nodeutil "k8s.io/component-helpers/node/util"
+	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
+
+	"github.com/localhostproxy/localhostproxy/internal/buildinfo"
+	"github.com/localhostproxy/localhostproxy/internal/features"
+	"github.com/localhostproxy/localhostproxy/internal/publish"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
+)
+
+const name = "localhost-nodeport-proxy"
+
+var families = []v1.IPFamily{v1.IPv4Protocol, v1.IPv6Protocol}
+
+// flags is the command line as typed.
+type flags struct {
+	kubeconfig         string
+	hostnameOverride   string
+	nodePortAddresses  []string
+	featureGates       map[string]bool
+	metricsBindAddress string
+	drainTimeout       time.Duration
+	publish            []string
+	rootlessKitSocket  string
+	probeSocket        string
+	probe              string
+}
+
+// options is the command line once checked.
+type options struct {
+	flags
+	nodeName  string
+	udp       bool
+	addresses map[v1.IPFamily][]netip.Addr
+	// metrics is invalid if metrics are off.
+	metrics   netip.AddrPort
+	published []publish.Entry
+}
+
+// NewCommand returns the add-on's command.
+func NewCommand() *cobra.Command {
+	var f flags
+	cmd := &cobra.Command{
+		Use:     name,
+		Long:    "Serves NodePort Services on this node's loopback addresses, beside any kube-proxy.\nIt needs no privilege, and writes no rule, sysctl or conntrack entry.",
+		Version: buildinfo.Version(),
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if f.probe != "" {
+				return askProbe(cmd.Context(), f.probeSocket, f.probe)
+			}
+			opts, err := f.check()
+			if err != nil {
+				return err
+			}
+			return run(cmd.Context(), opts)
+		},
+	}
+	cmd.SetVersionTemplate(name + " {{.Version}}\n")
+
+	fs := cmd.Flags()
+	// Cobra would take -v for this.
+	fs.Bool("version", false, "Print the version and exit.")
+	fs.StringVar(&f.kubeconfig, "kubeconfig", "", "Path to a kubeconfig file. By default the pod's ServiceAccount is used.")
+	fs.StringVar(&f.hostnameOverride, "hostname-override", "", "The name of this Node. By default it is the host name.")
+	fs.StringSliceVar(&f.nodePortAddresses, "nodeport-addresses", []string{kubeproxyconfig.NodePortAddressesLocalhost},
+		"The loopback addresses that serve NodePorts: CIDRs, localhost or all. Empty serves only what --publish names.")
+	fs.Var(cliflag.NewMapStringBool(&f.featureGates), "feature-gates", fmt.Sprintf("%s=true serves UDP too (alpha).", features.LocalhostNodePortUDPProxy))
+	fs.StringVar(&f.metricsBindAddress, "metrics-bind-address", "127.0.0.1:10349", "The IP address and port of /metrics. Empty turns it off.")
+	fs.DurationVar(&f.drainTimeout, "drain-timeout", time.Minute, "How long open connections may go on after SIGTERM. The ports are released at once.")
+	fs.StringArrayVar(&f.publish, "publish", nil,
+		"Serve a Service port at an address of this node, as `ADDRESS:PORT=NAMESPACE/SERVICE:SERVICEPORT`. ADDRESS is an IP, localhost, or a CIDR for each of the node's addresses in it. May be repeated.")
+	fs.StringVar(&f.rootlessKitSocket, "rootlesskit-socket", "", "Path to RootlessKit's API socket. Each loopback port is then published on the real host's loopback too.")
+	fs.StringVar(&f.probeSocket, "probe-socket", "", "Path of a Unix socket on which to answer --probe.")
+	fs.StringVar(&f.probe, "probe", "", "Ask the process at --probe-socket whether it is ready or live, and exit with 0 if so.")
+	return cmd
+}
+
+func (f flags) check() (*options, error) {
+	opts := &options{flags: f}
+	var err error
+	if f.drainTimeout < 0 {
+		return nil, fmt.Errorf("--drain-timeout=%s is negative", f.drainTimeout)
+	}
+	if opts.nodeName, err = nodeutil.GetHostname(f.hostnameOverride); err != nil {
+		return nil, fmt.Errorf("--hostname-override: %w", err)
+	}
+	if opts.udp, err = udpGate(f.featureGates); err != nil {
+		return nil, fmt.Errorf("--feature-gates: %w", err)
+	}
+	if opts.addresses, err = selectAddresses(f.nodePortAddresses); err != nil {
+		return nil, fmt.Errorf("--nodeport-addresses: %w", err)
+	}
+	if opts.metrics, err = parseBindAddress(f.metricsBindAddress); err != nil {
+		return nil, fmt.Errorf("--metrics-bind-address: %w", err)
+	}
+	if opts.published, err = publish.Parse(f.publish); err != nil {
+		return nil, fmt.Errorf("--publish %w", err)
+	}
+	for _, entry := range opts.published {
+		if entry.CollidesWith(opts.metrics) {
+			return nil, fmt.Errorf("--publish %q collides with --metrics-bind-address=%s", entry, opts.metrics)
+		}
+	}
+	if len(f.nodePortAddresses)+len(f.publish) == 0 {
+		return nil, errors.New("--nodeport-addresses is empty and there is no --publish, so there is nothing to serve")
+	}
+	return opts, nil
+}
+
+// udpGate accepts the gates as they would be given to our kube-proxy.
+func udpGate(gates map[string]bool) (bool, error) {
+	tcp, udp := string(features.LocalhostNodePortUserspaceProxy), string(features.LocalhostNodePortUDPProxy)
+	for gate, on := range gates {
+		if gate != tcp && gate != udp {
+			return false, fmt.Errorf("unknown feature gate %q; the one to set here is %s", gate, udp)
+		}
+		if gate == tcp && !on {
+			return false, fmt.Errorf("%s is what this program does, and cannot be off", tcp)
+		}
+	}
+	return gates[udp], nil
+}
+
+// selectAddresses takes the entries one by one, to name any that selects nothing.
+func selectAddresses(entries []string) (map[v1.IPFamily][]netip.Addr, error) {
+	selected := map[v1.IPFamily][]netip.Addr{}
+	for i, entry := range entries {
+		if slices.Contains(entries[:i], entry) {
+			return nil, fmt.Errorf("%q is given twice", entry)
+		}
+		found := 0
+		for _, family := range families {
+			config, err := localhostproxy.ConfigFor(logr.Discard(), &kubeproxyconfig.KubeProxyConfiguration{NodePortAddresses: []string{strings.TrimSpace(entry)}}, family)
+			if err != nil {
+				return nil, err
+			}
+			found += len(config.Addresses)
+			selected[family] = slices.Compact(slices.SortedFunc(slices.Values(append(selected[family], config.Addresses...)), netip.Addr.Compare))
+		}
+		if found == 0 {
+			return nil, fmt.Errorf("%q selects no loopback address of this node; other addresses are kube-proxy's to serve", entry)
+		}
+	}
+	return selected, nil
+}
+
+func parseBindAddress(text string) (netip.AddrPort, error) {
+	if text == "" {
+		return netip.AddrPort{}, nil
+	}
+	asIP := text
+	if port, ok := strings.CutPrefix(text, "localhost:"); ok {
+		asIP = "127.0.0.1:" + port
+	} else if strings.HasPrefix(text, ":") && strings.Count(text, ":") == 1 {
+		asIP = "0.0.0.0" + text
+	}
+	addr, err := netip.ParseAddrPort(asIP)
+	if err != nil {
+		return addr, fmt.Errorf("%q is not an IP address and port, such as 127.0.0.1:10349", text)
+	}
+	return addr, nil
+}

@@ -1,0 +1,160 @@
+// Package rootless publishes the proxy's loopback ports on the real host's
+// loopback, for a node that runs inside RootlessKit.
+package rootless
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/rootless-containers/rootlesskit/v3/pkg/api/client"
+	"github.com/rootless-containers/rootlesskit/v3/pkg/port"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
+)
+
+const (
+	// interval is how often the mappings are compared with the sockets.
+	// RootlessKit has no watch, and can be restarted or edited at any time.
+	interval = 500 * time.Millisecond
+	// passTimeout bounds one comparison. The next one goes on where it stopped.
+	passTimeout = 10 * time.Second
+)
+
+// ErrUnusableDriver means that RootlessKit cannot forward to loopback.
+var ErrUnusableDriver = errors.New("RootlessKit cannot reach this namespace's loopback; start it with --port-driver=builtin")
+
+// Forwarder keeps one RootlessKit mapping for each loopback socket. Its methods
+// must not run at the same time.
+type Forwarder struct {
+	logger klog.Logger
+	path   string
+	// served has the sockets that this process has held since they were mapped.
+	served sets.Set[localhostproxy.Socket]
+	// apiDown and refused keep a lasting failure from being logged again.
+	apiDown bool
+	refused sets.Set[localhostproxy.Socket]
+}
+
+// New returns a Forwarder for the API socket at path, which need not exist yet.
+func New(logger klog.Logger, path string) *Forwarder {
+	return &Forwarder{logger: logger, path: path, served: sets.New[localhostproxy.Socket]()}
+}
+
+// Run keeps the mappings in step with sockets until ctx is done. It edits none
+// before synced is closed, so those of an earlier run last through a restart.
+// Its only error is [ErrUnusableDriver].
+func (f *Forwarder) Run(ctx context.Context, synced <-chan struct{}, sockets func() []localhostproxy.Socket) error {
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for {
+		err := f.withPorts(ctx, func(ctx context.Context, ports port.Manager) error {
+			select {
+			case <-synced:
+				return f.reconcile(ctx, ports, sockets())
+			default:
+				return nil
+			}
+		})
+		switch {
+		case errors.Is(err, ErrUnusableDriver):
+			return err
+		case ctx.Err() != nil:
+			return nil
+		case err != nil && !f.apiDown:
+			f.logger.Error(err, "Cannot use RootlessKit's API; still trying", "socket", f.path)
+		case err == nil && f.apiDown:
+			f.logger.Info("RootlessKit's API answers now", "socket", f.path)
+		}
+		f.apiDown = err != nil
+		select {
+		case <-ctx.Done():
+		case <-ticker.C:
+		}
+	}
+}
+
+// WithdrawAbandoned is for the exit, after the ports have been released. It
+// removes our mappings, but for those whose ports a successor has taken.
+func (f *Forwarder) WithdrawAbandoned(ctx context.Context) {
+	if len(f.served) > 0 {
+		// A successor takes each port within a second.
+		time.Sleep(time.Second)
+	}
+	f.served.Clear()
+	err := f.withPorts(ctx, func(ctx context.Context, ports port.Manager) error { return f.reconcile(ctx, ports, nil) })
+	if err != nil {
+		f.logger.Error(err, "Cannot withdraw the ports from RootlessKit; the next run will", "socket", f.path)
+	}
+}
+
+// withPorts connects anew each time, since RootlessKit may have been restarted
+// with another driver.
+func (f *Forwarder) withPorts(ctx context.Context, use func(context.Context, port.Manager) error) error {
+	ctx, cancel := context.WithTimeout(ctx, passTimeout)
+	defer cancel()
+	api, err := client.New(f.path)
+	if err != nil {
+		return err
+	}
+	defer api.HTTPClient().CloseIdleConnections()
+	info, err := api.Info(ctx)
+	switch {
+	case err != nil:
+		return err
+	case info.PortDriver == nil:
+		return fmt.Errorf("there is no port driver: %w", ErrUnusableDriver)
+	case info.PortDriver.DisallowLoopbackChildIP:
+		return fmt.Errorf("the port driver is %q: %w", info.PortDriver.Driver, ErrUnusableDriver)
+	}
+	return use(ctx, api.PortManager())
+}
+
+func (f *Forwarder) reconcile(ctx context.Context, ports port.Manager, sockets []localhostproxy.Socket) error {
+	mappings, err := ports.ListPorts(ctx)
+	if err != nil {
+		return err
+	}
+	wanted := sets.New[localhostproxy.Socket]()
+	for _, socket := range sockets {
+		if socket.Address.Addr().IsLoopback() {
+			wanted.Insert(socket)
+		}
+	}
+
+	missing := wanted.Clone()
+	for _, mapping := range mappings {
+		switch socket, ours := socketOf(mapping.Spec); {
+		case !ours:
+		case wanted.Has(socket):
+			missing.Delete(socket)
+		// During a rollout the other pod holds the port, and needs the mapping.
+		case f.served.Has(socket) || !isHeld(socket):
+			if err := ports.RemovePort(ctx, mapping.ID); err != nil {
+				return err
+			}
+			f.logger.V(2).Info("Withdrew a port from the host", "socket", socket)
+		}
+	}
+	f.served = wanted
+
+	refused := sets.New[localhostproxy.Socket]()
+	for socket := range missing {
+		_, err := ports.AddPort(ctx, specFor(socket))
+		switch {
+		case err == nil:
+			f.logger.V(2).Info("Published a port on the host", "socket", socket)
+			continue
+		case ctx.Err() != nil:
+			return err
+		case !f.refused.Has(socket):
+			f.logger.Error(err, "Cannot publish a port on the host; still trying. Check whether a program or another mapping has it there", "socket", socket)
+		}
+		refused.Insert(socket)
+	}
+	f.refused = refused
+	return nil
+}
