@@ -88,7 +88,7 @@ END
 private_apt() { apt-get -c "$DEBIAN/apt.conf" -qq "$@"; }
 
 fetch_packages() {
-  local deb package
+  local deb package link
   say "Unpacking Debian packages under _output/, without installing them: $*"
   private_apt install --download-only "$@" >/dev/null || return
   for deb in "$DEBIAN"/cache/archives/*.deb; do
@@ -98,6 +98,12 @@ fetch_packages() {
     if [[ ! -e $DEBIAN/unpacked/$package ]]; then
       dpkg-deb --extract "$deb" "$DEBIAN_ROOT" || return
       touch "$DEBIAN/unpacked/$package"
+    fi
+  done
+  # Absolute links assume that the files were installed.
+  find "$DEBIAN_ROOT" -type l -lname '/*' | while read -r link; do
+    if [[ -e $DEBIAN_ROOT$(readlink "$link") ]]; then
+      ln -sfnr "$DEBIAN_ROOT$(readlink "$link")" "$link"
     fi
   done
   for package in "$@"; do

@@ -42,7 +42,7 @@ package_of() {
   case $1 in
     kube-proxy | localhost-nodeport-proxy) echo "./cmd/$1" ;;
     kube-proxy-stock) echo k8s.io/kubernetes/cmd/kube-proxy ;;
-    kube-apiserver) echo k8s.io/kubernetes/cmd/kube-apiserver ;;
+    kube-apiserver | kubectl) echo "k8s.io/kubernetes/cmd/$1" ;;
     control-plane) echo ./test/cluster/controlplane ;;
     */*) echo "$1" ;;
     *) die "unknown binary '$1': give a name from package_of in hack/lib.sh, or a Go package" ;;
@@ -68,4 +68,33 @@ need_cluster() {
   [[ $(uname -s) == Linux ]] || die "the test cluster is made of Linux namespaces; run this on Linux"
   need_packages nftables iptables ipset iproute2 || die "the test cluster cannot run without those packages"
   build_binaries control-plane kube-apiserver
+}
+
+MODES=(nftables iptables ipvs)
+
+check_mode() {
+  [[ $1 != *" "* && " ${MODES[*]} " == *" $1 "* ]] || die "unknown MODE '$1'; the modes are: ${MODES[*]}"
+}
+
+# run_stages PREFIX NAME...: runs the command PREFIX+NAME for each name, even
+# after one fails, then lists the results and exits.
+run_stages() {
+  local prefix=$1 name started result results=() status=0
+  shift
+  for name in "$@"; do
+    say "$name"
+    started=$SECONDS
+    # Inside an "if" or before "||", the stage would run without errexit.
+    set +e
+    (set -e && "$prefix$name")
+    case $? in
+      0) result=ok ;;
+      130) exit 130 ;;
+      *) result=FAILED status=1 ;;
+    esac
+    set -e
+    results+=("$(printf '%-7s %4d s  %s' "$result" $((SECONDS - started)) "$name")")
+  done
+  printf '%s\n' "" "${results[@]}"
+  exit "$status"
 }

@@ -39,6 +39,7 @@ type Pod struct {
 	Node *Node
 
 	api          corev1.PodInterface
+	objectName   string
 	deleteObject func() error
 }
 
@@ -59,6 +60,7 @@ func (n *Node) AddPod(ctx context.Context, config PodConfig) (*Pod, error) {
 		Host:         h,
 		Node:         n,
 		api:          n.cluster.Client.CoreV1().Pods(cmp.Or(config.Namespace, metav1.NamespaceDefault)),
+		objectName:   config.Name,
 		deleteObject: func() error { return nil },
 	}
 	n.pods = append(n.pods, p)
@@ -103,7 +105,6 @@ func (p *Pod) connect(ctx context.Context) error {
 	})
 }
 
-// register does the kubelet's part.
 func (p *Pod) register(ctx context.Context, config PodConfig) error {
 	object, err := p.api.Create(ctx, &v1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: p.Name, Labels: config.Labels},
@@ -115,17 +116,31 @@ func (p *Pod) register(ctx context.Context, config PodConfig) error {
 	if err != nil {
 		return err
 	}
+	return p.reportRunning(ctx, object, !config.Unready)
+}
+
+// Adopt makes a pod that was added without labels stand for a Pod object that
+// someone else created and bound to its node. Call it before sharing the pod.
+func (p *Pod) Adopt(ctx context.Context, object *v1.Pod) error {
+	p.api, p.objectName = p.Node.cluster.Client.CoreV1().Pods(object.Namespace), object.Name
+	return p.reportRunning(ctx, object.DeepCopy(), true)
+}
+
+// reportRunning does the kubelet's part.
+func (p *Pod) reportRunning(ctx context.Context, object *v1.Pod, ready bool) error {
 	// Only once: by a second Close, the name may be another pod's.
 	p.deleteObject = sync.OnceValue(func() error {
-		return ignoreNotFound(p.api.Delete(context.Background(), p.Name, *metav1.NewDeleteOptions(0)))
+		return ignoreNotFound(p.api.Delete(context.Background(), p.objectName, *metav1.NewDeleteOptions(0)))
 	})
+	// The status is ours alone, so no other change can conflict with it.
+	object.ResourceVersion = ""
 	object.Status.Phase = v1.PodRunning
-	object.Status.Conditions = []v1.PodCondition{{Type: v1.PodReady, Status: conditionStatus(!config.Unready)}}
+	object.Status.Conditions = []v1.PodCondition{{Type: v1.PodReady, Status: conditionStatus(ready)}}
 	object.Status.PodIP = p.IPs[0].String()
 	for _, ip := range p.IPs {
 		object.Status.PodIPs = append(object.Status.PodIPs, v1.PodIP{IP: ip.String()})
 	}
-	_, err = p.api.UpdateStatus(ctx, object, metav1.UpdateOptions{})
+	_, err := p.api.UpdateStatus(ctx, object, metav1.UpdateOptions{})
 	return err
 }
 
@@ -139,14 +154,14 @@ func conditionStatus(holds bool) v1.ConditionStatus {
 // SetReady sets the Ready condition of the Pod object.
 func (p *Pod) SetReady(ctx context.Context, ready bool) error {
 	patch := fmt.Appendf(nil, `{"status":{"conditions":[{"type":%q,"status":%q}]}}`, v1.PodReady, conditionStatus(ready))
-	_, err := p.api.Patch(ctx, p.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
+	_, err := p.api.Patch(ctx, p.objectName, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
 	return err
 }
 
 // Terminate begins the Pod object's graceful deletion. The pod stays
 // terminating, and reachable, until it is closed.
 func (p *Pod) Terminate(ctx context.Context) error {
-	return p.api.Delete(ctx, p.Name, *metav1.NewDeleteOptions(3600))
+	return p.api.Delete(ctx, p.objectName, *metav1.NewDeleteOptions(3600))
 }
 
 // Close deletes the Pod object, if there is one, and closes the host.

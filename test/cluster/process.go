@@ -131,6 +131,9 @@ func (p *Process) String() string { return p.name }
 // PID returns the process's number, which is valid in /proc.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
 
+// LogFile returns the path of the file that [Process.Log] reads.
+func (p *Process) LogFile() string { return p.logPath }
+
 // Log returns what the process has written so far, to standard output and error.
 func (p *Process) Log() string {
 	log, err := os.ReadFile(p.logPath)

@@ -1,0 +1,129 @@
+# Runs a command in a QEMU guest with Debian's kernel, for machines whose own
+# kernel has no IPVS. Source it after lib.sh.
+# shellcheck shell=bash
+
+GUEST=$OUTPUT/guest
+# The one directory that the guest can write to.
+JUNIT=$OUTPUT/junit
+GUEST_NEEDS="the ipvs mode needs root and the ip_vs and dummy kernel modules loaded, or else, for a guest, apt on amd64 with Debian's qemu-system-x86, linux-image-amd64, busybox-static and kmod"
+
+# IPVS takes no orders from a user namespace.
+has_ipvs() {
+  [[ $EUID == 0 && -e /proc/net/ip_vs ]] && unshare --net ip link add probe type dummy 2>/dev/null
+}
+
+# need_ipvs: prepares for with_ipvs, or returns 1.
+need_ipvs() { has_ipvs || need_guest; }
+
+# with_ipvs COMMAND...: runs the command here if it can, and else in the guest.
+with_ipvs() {
+  if has_ipvs; then "$@"; else in_guest "$@"; fi
+}
+
+need_guest() {
+  [[ $(uname -m) == x86_64 ]] && has_apt && need_packages qemu-system-x86 busybox-static kmod || return
+  [[ -e $GUEST/kernel ]] || with_apt fetch_kernel || return
+  (flock 9 && choose_accelerator) 9>"$GUEST/lock"
+}
+
+# The kernel comes without its dependencies, which serve only to install it.
+fetch_kernel() (
+  [[ ! -e $GUEST/kernel ]] || return 0
+  local package work=$GUEST/unpacking
+  package=$(apt-cache -c "$DEBIAN/apt.conf" depends linux-image-amd64 | awk '$1 == "Depends:" && $2 ~ /^linux-image-/ { print $2; exit }')
+  [[ -n $package ]] || return
+  say "Unpacking $package for the guest"
+  rm -rf "$work" && mkdir -p "$work" && cd "$work" || return
+  private_apt download "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb || return
+  [[ -e lib ]] || ln -s usr/lib lib
+  depmod --basedir "$work" "$(ls lib/modules)" && mv "$work" "$GUEST/kernel"
+)
+
+# A /dev/kvm that opens may still not run a guest, so try it, once per boot.
+choose_accelerator() {
+  local choice
+  choice=$(accelerator_file)
+  [[ ! -e $choice ]] || return 0
+  if [[ -w /dev/kvm ]] && boot_guest kvm 15 true </dev/null &>/dev/null; then
+    echo kvm >"$choice"
+  else
+    say "KVM does not work here, so the guest is emulated, and slow"
+    echo tcg >"$choice"
+  fi
+}
+
+accelerator_file() { echo "$GUEST/accelerator-$(</proc/sys/kernel/random/boot_id)"; }
+
+# in_guest COMMAND...: runs the command as root in a guest that has no network
+# and sees this machine's files read-only. Call need_guest first.
+in_guest() { boot_guest "$(<"$(accelerator_file)")" 0 "$@"; }
+
+# boot_guest ACCELERATOR SECONDS COMMAND...: 0 seconds means no limit.
+boot_guest() (
+  local accelerator=$1 limit=$2 cpu=host terminal=false
+  shift 2
+  work=$(mktemp -d "$GUEST/run.XXXXXX")
+  trap 'rm -rf "$work"' EXIT
+  mkdir -p "$JUNIT"
+  [[ -t 0 && -t 1 ]] && terminal=true
+  write_initramfs "$work" "$terminal" "$@" || return
+  # Newer models advertise copy instructions that are slow to emulate.
+  [[ $accelerator == kvm ]] || cpu=Nehalem
+
+  local qemu=(
+    qemu-system-x86_64 -accel "$accelerator" -cpu "$cpu" -smp 2 -m 4G
+    -nodefaults -display none -nic none -no-reboot -device virtio-rng-pci
+    -L "$DEBIAN_ROOT/usr/share/qemu" -L "$DEBIAN_ROOT/usr/share/seabios"
+    -kernel "$GUEST"/kernel/boot/vmlinuz-* -initrd "$work/initramfs"
+    -append "console=ttyS0 quiet panic=-1 mitigations=off nokaslr init_on_alloc=0 cryptomgr.notests no_timer_check"
+    -virtfs "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap"
+    -virtfs "local,path=$JUNIT,mount_tag=junit,security_model=none"
+    -chardev "stdio,id=stdio,signal=off"
+    -serial "file:$work/console" -serial chardev:stdio -serial "file:$work/status"
+  )
+  local modules=$DEBIAN_ROOT/usr/lib/x86_64-linux-gnu/qemu
+  [[ ! -d $modules ]] || export QEMU_MODULE_DIR=$modules
+  # QEMU dies with this shell, however that ends.
+  qemu=(setpriv --pdeathsig KILL timeout --foreground --signal KILL "$limit" setpriv --pdeathsig KILL "${qemu[@]}")
+  if $terminal; then
+    "${qemu[@]}" || true
+  else
+    # QEMU makes its output non-blocking, so it must not be shared.
+    "${qemu[@]}" </dev/null | cat || true
+  fi
+
+  if [[ ! -s $work/status ]]; then
+    echo "The guest ended before its command did. Its console:" >&2
+    cat "$work/console" >&2
+    return 1
+  fi
+  return "$(tr -dc 0-9 <"$work/status")"
+)
+
+# write_initramfs DIRECTORY TERMINAL COMMAND...
+write_initramfs() {
+  local work=$1 terminal=$2 tree=$1/tree release module name
+  shift 2
+  release=$(ls "$GUEST/kernel/lib/modules")
+  mkdir -p "$tree"/{bin,modules,proc,dev,host}
+  cp "$(command -v busybox)" "$tree/bin/busybox"
+  cp "$ROOT/hack/lib-guest-init.sh" "$tree/init"
+  chmod +x "$tree/init"
+  # Just enough to mount the root, where the other modules are.
+  modprobe --dirname "$GUEST/kernel" --set-version "$release" --config /dev/null --show-depends --all virtio_pci 9pnet_virtio 9p |
+    awk '$1 == "insmod" && !seen[$2]++ { print $2 }' | while read -r module; do
+    cp "$module" "$tree/modules/"
+    echo "/modules/${module##*/}"
+  done >"$tree/modules/order"
+  {
+    for name in PATH LD_LIBRARY_PATH XTABLES_LIBDIR CI TERM; do
+      [[ ! -v $name ]] || printf 'export %s=%q\n' "$name" "${!name}"
+    done
+    echo "export LOCALHOSTPROXY_GUEST=1 HOME=/run TMPDIR=/run"
+    printf 'cd %q && exec' "$PWD"
+    printf ' %q' "$@"
+  } >"$tree/command"
+  printf '%s=%q\n' junit "$JUNIT" kernel "$GUEST/kernel" modprobe "$(command -v modprobe)" \
+    libraries "$LD_LIBRARY_PATH" terminal "$terminal" >"$tree/settings"
+  (cd "$tree" && find . | busybox cpio -o -H newc 2>/dev/null) >"$work/initramfs"
+}

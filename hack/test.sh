@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Runs every test. A stage that fails does not stop the others.
+#
+#   hack/test.sh [unit|cluster|e2e|soak]...
+
+source "$(dirname "$0")/lib.sh"
+source hack/lib-e2e.sh
+
+# Prints each package that has tests, and after it all that they import.
+tested_packages() {
+  go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}} {{join .Deps " "}} {{join .TestImports " "}} {{join .XTestImports " "}} {{end}}' ./...
+}
+
+stage_unit() {
+  local packages race=(-race)
+  packages=$(tested_packages | awk '!/\/test\/cluster / { print $1 }')
+  if [[ $(go env CGO_ENABLED) != 1 ]]; then
+    skip "the race detector needs a C compiler; install gcc and libc6-dev"
+    race=()
+  fi
+  # shellcheck disable=SC2086
+  go test "${race[@]}" $packages
+}
+
+# The tests that start a cluster, other than the e2e suite.
+stage_cluster() {
+  local packages
+  packages=$(tested_packages | awk '/\/test\/cluster / && $1 !~ /\/test\/e2e$/ { print $1 }')
+  need_e2e
+  # Go's test cache cannot see that a binary on PATH has changed.
+  # shellcheck disable=SC2086
+  go test -count=1 -ldflags=-w $packages
+}
+
+stage_e2e() {
+  need_e2e
+  run_e2e "${MODES[*]}"
+}
+
+stage_soak() { SOAK_DURATION=15s hack/soak.sh; }
+
+(($#)) || set -- unit cluster e2e soak
+for stage in "$@"; do
+  declare -F "stage_$stage" >/dev/null || die "unknown stage '$stage'; the stages are: unit cluster e2e soak"
+done
+run_stages stage_ "$@"

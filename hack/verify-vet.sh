@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Runs go vet on all packages and their tests.
+
+source "$(dirname "$0")/lib.sh"
+
+go vet ./...
