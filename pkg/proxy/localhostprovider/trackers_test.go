@@ -6,12 +6,14 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/go-logr/logr"
 	"github.com/google/go-cmp/cmp"
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
 	"k8s.io/kubernetes/pkg/proxy"
 	"k8s.io/utils/ptr"
 )
@@ -26,8 +28,11 @@ var (
 // TestMapsEqualThoseOfKubernetesTrackers sends the same random events to a
 // Provider and, through it, to the change trackers that every proxier uses.
 func TestMapsEqualThoseOfKubernetesTrackers(t *testing.T) {
+	// The trackers log each odd slice, and these are odd on purpose.
+	klog.SetLogger(logr.Discard())
+	t.Cleanup(klog.ClearLogger)
 	compared := 0
-	for seed := range uint64(30) {
+	for seed := range uint64(60) {
 		w := world{Rand: rand.New(rand.NewPCG(seed, 0)), services: map[types.NamespacedName]*v1.Service{}, slices: map[string]*discoveryv1.EndpointSlice{}}
 		stock := newTrackers()
 		ours := map[v1.IPFamily]*snapshot{v1.IPv4Protocol: {}, v1.IPv6Protocol: {}}
