@@ -71,8 +71,9 @@ func (p *planner) serves(protocol v1.Protocol) bool {
 
 func (p *planner) setExtraSockets(sockets map[Socket]proxy.ServicePortName) {
 	extra := maps.Clone(sockets)
-	maps.DeleteFunc(extra, func(socket Socket, _ proxy.ServicePortName) bool {
-		return familyOf(socket.Address.Addr()) != p.config.Family || socket.Address.Port() == 0 || !p.serves(socket.Protocol)
+	maps.DeleteFunc(extra, func(socket Socket, name proxy.ServicePortName) bool {
+		return familyOf(socket.Address.Addr()) != p.config.Family || socket.Address.Port() == 0 ||
+			!p.serves(socket.Protocol) || socket.Protocol != name.Protocol
 	})
 	if !maps.Equal(extra, p.extra) {
 		p.extra, p.layoutStale = extra, true

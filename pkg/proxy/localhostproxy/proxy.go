@@ -111,8 +111,8 @@ func (p *Proxy) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap
 // Sync on. Each leads to the endpoints that a client of the Service port's
 // cluster IP would reach from this node, and refuses while there is no such
 // Service port. An extra socket takes precedence over a NodePort. Sockets of
-// another family, wildcard addresses and protocols that are not served are
-// ignored.
+// another family, wildcard addresses, and protocols that are not served or are
+// not the Service port's are ignored.
 func (p *Proxy) SetExtraSockets(sockets map[Socket]proxy.ServicePortName) {
 	p.syncMu.Lock()
 	defer p.syncMu.Unlock()
