@@ -192,7 +192,10 @@ func (p *pool) alternatives(now time.Time, usable func(*backend) bool) []*backen
 
 // stick starts or renews client's affinity to b.
 func (p *pool) stick(client netip.Addr, b *backend, now time.Time) {
-	p.remember(client, pins{confirmed: pin{b, now.Add(p.affinity)}})
+	// A slow dial can end after b has left and the client has found another.
+	if !b.gone {
+		p.remember(client, pins{confirmed: pin{b, now.Add(p.affinity)}})
+	}
 }
 
 func (p *pool) remember(client netip.Addr, known pins) {
