@@ -85,14 +85,15 @@ func (t *tier) take(ok func(*backend) bool) *backend {
 	return nil
 }
 
-// pin ties a client to a backend for a time.
+// pin ties a client to a backend. It has no expiry of its own, because the
+// Service's timeout can change.
 type pin struct {
 	backend *backend
-	expires time.Time
+	since   time.Time
 }
 
-func (p pin) holds(now time.Time) bool {
-	return now.Before(p.expires) && p.backend.healthy(now)
+func (p pin) holds(now time.Time, timeout time.Duration) bool {
+	return p.backend != nil && now.Sub(p.since) < timeout && p.backend.healthy(now)
 }
 
 // pins is a client's affinity. Only a success sets confirmed. tentative keeps
@@ -148,10 +149,11 @@ func (p *pool) update(r route) {
 // is usable.
 func (p *pool) pick(client netip.Addr, now time.Time, usable func(*backend) bool) *backend {
 	known := p.clients[client]
-	for _, pinned := range [...]pin{known.confirmed, known.tentative} {
-		if pinned.holds(now) && usable(pinned.backend) {
-			return pinned.backend
-		}
+	if known.confirmed.holds(now, p.affinity) && usable(known.confirmed.backend) {
+		return known.confirmed.backend
+	}
+	if known.tentative.holds(now, min(holdTime, p.affinity)) && usable(known.tentative.backend) {
+		return known.tentative.backend
 	}
 	b := p.take(func(b *backend) bool { return b.healthy(now) && usable(b) })
 	if b == nil {
@@ -159,7 +161,7 @@ func (p *pool) pick(client netip.Addr, now time.Time, usable func(*backend) bool
 	}
 	if b != nil {
 		b.use(now)
-		known.tentative = pin{b, now.Add(min(holdTime, p.affinity))}
+		known.tentative = pin{b, now}
 		p.remember(client, known)
 	}
 	return b
@@ -194,7 +196,7 @@ func (p *pool) alternatives(now time.Time, usable func(*backend) bool) []*backen
 func (p *pool) stick(client netip.Addr, b *backend, now time.Time) {
 	// A slow dial can end after b has left and the client has found another.
 	if !b.gone {
-		p.remember(client, pins{confirmed: pin{b, now.Add(p.affinity)}})
+		p.remember(client, pins{confirmed: pin{b, now}})
 	}
 }
 
@@ -207,10 +209,10 @@ func (p *pool) remember(client netip.Addr, known pins) {
 	}
 	if _, ok := p.clients[client]; !ok && len(p.clients) >= maxPins {
 		var oldest netip.Addr
-		var soonest time.Time
+		var earliest time.Time
 		for addr, other := range p.clients {
-			if !oldest.IsValid() || other.confirmed.expires.Before(soonest) {
-				oldest, soonest = addr, other.confirmed.expires
+			if !oldest.IsValid() || other.confirmed.since.Before(earliest) {
+				oldest, earliest = addr, other.confirmed.since
 			}
 		}
 		delete(p.clients, oldest)
