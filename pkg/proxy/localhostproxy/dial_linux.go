@@ -65,9 +65,9 @@ func (a *attempt) start(b *backend) bool {
 	}
 	d := &dial{attempt: a, backend: b, fd: fd, started: s.loop.now}
 	if err = setStreamOptions(fd, &s.tuning); err == nil {
-		err = os.NewSyscallError("connect", unix.Connect(fd, toSockaddr(b.addr)))
+		err = connectSocket(fd, b.addr)
 	}
-	if err == nil || errors.Is(err, unix.EINPROGRESS) {
+	if err == nil {
 		err = s.loop.watch(fd, unix.EPOLLOUT, d)
 	}
 	if err != nil {

@@ -4,7 +4,6 @@ import (
 	"container/list"
 	"errors"
 	"net/netip"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -82,7 +81,7 @@ func (l *udpListener) openFlow(client unix.Sockaddr, b *backend) (*flow, error) 
 	}
 	f := &flow{listener: l, client: client, backend: b, fd: fd, lastUsed: s.loop.now}
 	f.drops.readAt = s.loop.now
-	if err = os.NewSyscallError("connect", unix.Connect(fd, toSockaddr(b.addr))); err == nil {
+	if err = connectSocket(fd, b.addr); err == nil {
 		err = s.loop.watch(fd, unix.EPOLLIN, f)
 	}
 	if err != nil {

@@ -58,6 +58,19 @@ func openSocket(s Socket, ceiling int) (int, error) {
 	return fd, nil
 }
 
+// connectSocket starts to connect fd to addr.
+func connectSocket(fd int, addr netip.AddrPort) error {
+	if err := unix.Connect(fd, toSockaddr(addr)); err != nil && !errors.Is(err, unix.EINPROGRESS) {
+		return os.NewSyscallError("connect", err)
+	}
+	// If addr is on this node and nothing listens there, the kernel may pick it
+	// as the source too. The socket would then echo the client's bytes.
+	if source, err := unix.Getsockname(fd); err == nil && fromSockaddr(source) == addr {
+		return os.NewSyscallError("connect", unix.ECONNREFUSED)
+	}
+	return nil
+}
+
 // closeFD frees the descriptor whatever close returns.
 func closeFD(fd int) {
 	_ = unix.Close(fd)
