@@ -44,15 +44,16 @@ func (l *udpListener) flowFor(client unix.Sockaddr) *flow {
 		}
 		f.close()
 	}
-	if b == nil {
-		l.reportTurnedAway(l.target, errNoEndpoint)
-		return nil
-	}
-	f, err := l.openFlow(client, b)
-	if err != nil {
-		if !isLocal(err) {
-			l.blame(b, err)
+	err := errNoEndpoint
+	for b != nil {
+		if f, err = l.openFlow(client, b); err == nil || isLocal(err) {
+			break
 		}
+		// Blame leaves b unhealthy, so each endpoint is tried once.
+		l.blame(b, err)
+		b = l.target.pick(addr.Addr(), s.loop.now, func(b *backend) bool { return b.healthy(s.loop.now) && l.mayDial(b) })
+	}
+	if err != nil {
 		l.reportTurnedAway(l.target, err)
 		return nil
 	}
