@@ -108,7 +108,11 @@ func (f *flow) send(datagram []byte) {
 	f.touch()
 	_, err := unix.Write(f.fd, datagram)
 	if f.noteRejection(err) {
-		// The error was about an earlier datagram, and this one has not left.
+		// This datagram has not left. A refusal is about an earlier one, which is
+		// lost; other errors mostly come from this node's routes or firewall.
+		if errors.Is(err, unix.ECONNREFUSED) {
+			l.server.datagrams.rejected.Inc()
+		}
 		if f = l.flowFor(f.client); f == nil {
 			l.server.datagrams.noFlow.Inc()
 			return
@@ -128,7 +132,9 @@ func (f *flow) ready(uint32) {
 	for i := range datagramBatch {
 		n, err := unix.Read(f.fd, s.buffer)
 		if err != nil {
-			f.noteRejection(err)
+			if f.noteRejection(err) {
+				s.datagrams.rejected.Inc()
+			}
 			f.drops.update(s, f.fd, i > 1)
 			return
 		}
@@ -152,7 +158,6 @@ func (f *flow) noteRejection(err error) bool {
 	l, s := f.listener, f.listener.server
 	f.failed = true
 	l.blame(f.backend, err)
-	s.datagrams.rejected.Inc()
 	if !l.target.hasHealthy(s.loop.now) {
 		l.reportAllFailing(l.target, err)
 	}
