@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Measures the localhost proxy beside the kernel path and other proxies. ARGS and
+# the script's arguments go to test/bench; ARGS=-h lists its flags.
+
+source "$(dirname "$0")/lib.sh"
+
+need_packages haproxy nginx-light libnginx-mod-stream || die "the benchmark measures beside HAProxy and nginx"
+need_cluster
+build_binaries kube-proxy kube-proxy-stock ./test/bench
+
+read -ra args <<<"${ARGS:-}"
+exec "$BIN/bench" -output "$OUTPUT/bench" "${args[@]}" "$@"

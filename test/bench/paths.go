@@ -1,0 +1,113 @@
+package main
+
+import (
+	"embed"
+	"errors"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"text/template"
+
+	"github.com/localhostproxy/localhostproxy/test/cluster"
+)
+
+// role says what a path's figures are compared with.
+type role int
+
+const (
+	// limit is the kernel path, which has no proxy process.
+	limit role = iota
+	// subject is the path that the targets are about.
+	subject
+	// peer is a userspace path that the subject should match.
+	peer
+	// otherBuild is shown, but sets no target.
+	otherBuild
+)
+
+// path is one way from 127.0.0.1 to a pod.
+type path struct {
+	name string
+	role role
+	udp  bool
+	// kubeProxy runs on the path's node even where a daemon carries the
+	// traffic, so that all paths pay for conntrack and for Service rules.
+	kubeProxy cluster.KubeProxy
+	// daemon is nil where kube-proxy carries the traffic.
+	daemon func(daemonConfig) (cluster.Command, error)
+	tuned  bool
+}
+
+func (p path) String() string { return p.name }
+
+const (
+	alphaName = "alpha"
+	ourGates  = "--feature-gates=LocalhostNodePortUserspaceProxy=true,LocalhostNodePortUDPProxy=true"
+)
+
+var (
+	rulesOnly = cluster.KubeProxy{Binary: cluster.StockKubeProxy, Mode: "nftables"}
+
+	defaultPaths = []path{
+		{name: "kernel", role: limit, udp: true, kubeProxy: cluster.KubeProxy{Binary: cluster.StockKubeProxy, Mode: "iptables"}},
+		ourPath("ours", cluster.OurKubeProxy, subject),
+		{name: alphaName, role: peer, kubeProxy: cluster.KubeProxy{Binary: cluster.StockKubeProxy, Mode: "nftables", Args: []string{
+			"--feature-gates=KubeProxyNFTablesLocalhostNodePorts=true", "--nodeport-addresses=primary,localhost",
+		}}},
+		{name: "haproxy", role: peer, kubeProxy: rulesOnly, daemon: haproxy, tuned: true},
+		{name: "nginx", role: peer, udp: true, kubeProxy: rulesOnly, daemon: nginx, tuned: true},
+	}
+	// untunedPaths show whether the tuning is fair.
+	untunedPaths = []path{
+		{name: "haproxy-untuned", role: peer, kubeProxy: rulesOnly, daemon: haproxy},
+		{name: "nginx-untuned", role: peer, udp: true, kubeProxy: rulesOnly, daemon: nginx},
+	}
+)
+
+func ourPath(name, binary string, r role) path {
+	return path{name: name, role: r, udp: true, kubeProxy: cluster.KubeProxy{Binary: binary, Mode: "nftables", Args: []string{ourGates}}}
+}
+
+//go:embed templates
+var templateFiles embed.FS
+
+var templates = template.Must(template.ParseFS(templateFiles, "templates/*"))
+
+// daemonConfig is what the configuration templates see.
+type daemonConfig struct {
+	Listen, Server netip.AddrPort
+	Tuned          bool
+	MaxFiles       int
+	// Dir is the daemon's own.
+	Dir string
+	// StreamModule is empty unless nginx has to load it.
+	StreamModule string
+}
+
+func haproxy(config daemonConfig) (cluster.Command, error) {
+	file := filepath.Join(config.Dir, "haproxy.cfg")
+	return cluster.Command{Path: "haproxy", Args: []string{"-db", "-f", file}}, render(file, config)
+}
+
+func nginx(config daemonConfig) (cluster.Command, error) {
+	binary, err := exec.LookPath("nginx")
+	if err != nil {
+		return cluster.Command{}, err
+	}
+	module := filepath.Join(filepath.Dir(binary), "../lib/nginx/modules/ngx_stream_module.so")
+	if _, err := os.Stat(module); err == nil {
+		config.StreamModule = module
+	}
+	file := filepath.Join(config.Dir, "nginx.conf")
+	return cluster.Command{Path: binary, Args: []string{"-e", "stderr", "-c", file}}, render(file, config)
+}
+
+// render writes a file from the template that has its name.
+func render(file string, data any) error {
+	out, err := os.Create(file)
+	if err != nil {
+		return err
+	}
+	return errors.Join(templates.ExecuteTemplate(out, filepath.Base(file), data), out.Close())
+}

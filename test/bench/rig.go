@@ -1,0 +1,177 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/localhostproxy/localhostproxy/test/bench/load"
+	"github.com/localhostproxy/localhostproxy/test/cluster"
+)
+
+const (
+	firstNodePort = 30000
+	// self is this program, in any process that it starts.
+	self = "/proc/self/exe"
+)
+
+// rig is a path on a node of its own, with the server's pod on that node.
+type rig struct {
+	path
+	cluster        *cluster.Cluster
+	node           *cluster.Node
+	target, server netip.AddrPort
+	maxFiles       int
+	// proxy carries the traffic. It is nil on the kernel path.
+	proxy *cluster.Process
+}
+
+// startRig returns once traffic passes. Rigs that are open together need
+// different slots.
+func (b *bench) startRig(ctx context.Context, p path, slot int) (*rig, error) {
+	var files unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+		return nil, err
+	}
+	node, err := b.cluster.AddNode(ctx, cluster.NodeConfig{Name: fmt.Sprintf("bench-%d", slot), Stack: cluster.IPv4Only})
+	if err != nil {
+		return nil, err
+	}
+	r := &rig{path: p, cluster: b.cluster, node: node, maxFiles: int(min(files.Max, 1<<16)), target: loopback(firstNodePort + slot)}
+	for _, step := range []func(context.Context) error{r.widenPorts, r.startServer, r.publish, r.startProxy} {
+		if err := step(ctx); err != nil {
+			return nil, fmt.Errorf("setting up path %s: %w", p, err)
+		}
+	}
+	return r, nil
+}
+
+func loopback(port int) netip.AddrPort {
+	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), uint16(port))
+}
+
+// widenPorts keeps a run of short connections from measuring the search for a
+// free port.
+func (r *rig) widenPorts(context.Context) error {
+	return errors.Join(
+		r.node.SetSysctl("net.ipv4.ip_local_port_range", "1024 65535"),
+		r.node.SetSysctl("net.ipv4.ip_local_reserved_ports", "10249,10256,30000-30099"),
+		r.node.SetSysctl("net.ipv4.tcp_tw_reuse", "1"))
+}
+
+func (r *rig) startServer(ctx context.Context) error {
+	pod, err := r.node.AddPod(ctx, cluster.PodConfig{Name: r.node.Name + "-pod"})
+	if err != nil {
+		return err
+	}
+	r.server = netip.AddrPortFrom(pod.IPv4(), load.Port)
+	server, err := pod.Start(cluster.Command{Path: self, Args: []string{serverRole}})
+	if err != nil {
+		return err
+	}
+	return server.Await(ctx, func(ctx context.Context) error { return r.ping(ctx, r.server) })
+}
+
+func (r *rig) publish(ctx context.Context) error {
+	service := newService(r.node.Name, int(r.target.Port()), v1.ProtocolTCP, v1.ProtocolUDP)
+	return create(ctx, r.cluster, service, newSlice(service, r.node.Name, []netip.Addr{r.server.Addr()}))
+}
+
+func (r *rig) startProxy(ctx context.Context) error {
+	k := r.kubeProxy
+	k.MaxFiles = r.maxFiles
+	// No rules sync may fall into another path's turn. nftables mode takes these flags too.
+	k.Args = slices.Concat(k.Args, []string{"--iptables-min-sync-period=0", "--iptables-sync-period=1h", "--profiling"})
+	process, err := r.node.StartKubeProxy(ctx, k)
+	if err != nil {
+		return err
+	}
+	if r.daemon != nil {
+		if process, err = r.startDaemon(); err != nil {
+			return err
+		}
+	}
+	if r.role != limit {
+		r.proxy = process
+	}
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	return process.Await(ctx, func(ctx context.Context) error { return r.ping(ctx, r.target) })
+}
+
+func (r *rig) startDaemon() (*cluster.Process, error) {
+	dir, err := os.MkdirTemp("", "daemon")
+	if err != nil {
+		return nil, err
+	}
+	command, err := r.daemon(daemonConfig{Listen: r.target, Server: r.server, Tuned: r.tuned, MaxFiles: r.maxFiles, Dir: dir})
+	if err != nil {
+		return nil, err
+	}
+	command.MaxFiles = r.maxFiles
+	return r.node.Start(command)
+}
+
+func (r *rig) close(ctx context.Context) error {
+	name := r.node.Name
+	// The table is the machine's, and a namespace's entries leave it only some
+	// time after the namespace is closed.
+	flushed := r.node.Do(func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) })
+	return errors.Join(flushed, r.node.Close(),
+		r.cluster.Client.CoreV1().Services(namespace).Delete(ctx, name, metav1.DeleteOptions{}),
+		r.cluster.Client.DiscoveryV1().EndpointSlices(namespace).Delete(ctx, sliceName(name, v1.IPv4Protocol), metav1.DeleteOptions{}))
+}
+
+// connect returns a connection that has made one round trip.
+func (r *rig) connect(ctx context.Context, address netip.AddrPort) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
+	defer cancel()
+	conn, err := r.node.Dial(ctx, "tcp", address.String())
+	if err != nil {
+		return nil, err
+	}
+	if err := load.Ping(conn); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
+}
+
+func (r *rig) ping(ctx context.Context, address netip.AddrPort) error {
+	conn, err := r.connect(ctx, address)
+	if err != nil {
+		return err
+	}
+	return conn.Close()
+}
+
+// measure runs a client on the node.
+func (r *rig) measure(ctx context.Context, w workload, duration time.Duration) (result load.Result, err error) {
+	pids, err := processGroup(r.proxy)
+	if err != nil {
+		return result, err
+	}
+	job, err := json.Marshal(load.Job{Kind: w.kind, Clients: w.clients, Duration: duration, Target: r.target, Server: r.server, Proxy: pids})
+	if err != nil {
+		return result, err
+	}
+	client, err := r.node.Start(cluster.Command{Path: self, Args: []string{clientRole}, Stdin: string(job)})
+	if err != nil {
+		return result, err
+	}
+	if status, err := client.Wait(ctx); err != nil || status != 0 {
+		return result, errors.Join(fmt.Errorf("load %s on path %s: the client exited with status %d: %s", w, r, status, client.Log()), err)
+	}
+	err = json.Unmarshal([]byte(client.Log()), &result)
+	return result, err
+}
