@@ -3,6 +3,7 @@
 package rootless
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,10 +23,14 @@ const (
 	interval = 500 * time.Millisecond
 	// passTimeout bounds one comparison. The next one goes on where it stopped.
 	passTimeout = 10 * time.Second
+	// handOver is how long a port may be free on its way from one pod to the next.
+	handOver = time.Second
 )
 
 // ErrUnusableDriver means that RootlessKit cannot forward to loopback.
 var ErrUnusableDriver = errors.New("RootlessKit cannot reach this namespace's loopback; start it with --port-driver=builtin")
+
+type socketSet = sets.Set[localhostproxy.Socket]
 
 // Forwarder keeps one RootlessKit mapping for each loopback socket. Its methods
 // must not run at the same time.
@@ -33,15 +38,17 @@ type Forwarder struct {
 	logger klog.Logger
 	path   string
 	// served has the sockets that this process has held since they were mapped.
-	served sets.Set[localhostproxy.Socket]
+	served socketSet
+	// freeSince says since when nobody has held the port of each other mapping of ours.
+	freeSince map[localhostproxy.Socket]time.Time
 	// apiDown and refused keep a lasting failure from being logged again.
 	apiDown bool
-	refused sets.Set[localhostproxy.Socket]
+	refused socketSet
 }
 
 // New returns a Forwarder for the API socket at path, which need not exist yet.
 func New(logger klog.Logger, path string) *Forwarder {
-	return &Forwarder{logger: logger, path: path, served: sets.New[localhostproxy.Socket]()}
+	return &Forwarder{logger: logger, path: path, served: socketSet{}}
 }
 
 // Run keeps the mappings in step with sockets until ctx is done. It edits none
@@ -80,12 +87,14 @@ func (f *Forwarder) Run(ctx context.Context, synced <-chan struct{}, sockets fun
 // WithdrawAbandoned is for the exit, after the ports have been released. It
 // removes our mappings, but for those whose ports a successor has taken.
 func (f *Forwarder) WithdrawAbandoned(ctx context.Context) {
-	if len(f.served) > 0 {
-		// A successor takes each port within a second.
-		time.Sleep(time.Second)
-	}
 	f.served.Clear()
-	err := f.withPorts(ctx, func(ctx context.Context, ports port.Manager) error { return f.reconcile(ctx, ports, nil) })
+	err := f.withPorts(ctx, func(ctx context.Context, ports port.Manager) error {
+		if err := f.reconcile(ctx, ports, nil); err != nil || len(f.freeSince) == 0 {
+			return err
+		}
+		time.Sleep(handOver)
+		return f.reconcile(ctx, ports, nil)
+	})
 	if err != nil {
 		f.logger.Error(err, "Cannot withdraw the ports from RootlessKit; the next run will", "socket", f.path)
 	}
@@ -118,30 +127,50 @@ func (f *Forwarder) reconcile(ctx context.Context, ports port.Manager, sockets [
 	if err != nil {
 		return err
 	}
-	wanted := sets.New[localhostproxy.Socket]()
+	wanted := socketSet{}
 	for _, socket := range sockets {
 		if socket.Address.Addr().IsLoopback() {
 			wanted.Insert(socket)
 		}
 	}
 
-	missing := wanted.Clone()
+	missing, err := f.withdrawUnwanted(ctx, ports, mappings, wanted)
+	if err != nil {
+		return err
+	}
+	f.served = wanted
+	return f.publish(ctx, ports, missing)
+}
+
+// withdrawUnwanted returns the wanted sockets that have no mapping of ours.
+//
+// RootlessKit cuts the connections of a mapping that is removed. So one that
+// another pod made is kept while any process holds its port, or is about to.
+func (f *Forwarder) withdrawUnwanted(ctx context.Context, ports port.Manager, mappings []port.Status, wanted socketSet) (socketSet, error) {
+	missing, freeSince, now := wanted.Clone(), map[localhostproxy.Socket]time.Time{}, time.Now()
 	for _, mapping := range mappings {
-		switch socket, ours := socketOf(mapping.Spec); {
+		socket, ours := socketOf(mapping.Spec)
+		since := cmp.Or(f.freeSince[socket], now)
+		switch {
 		case !ours:
 		case wanted.Has(socket):
 			missing.Delete(socket)
-		// During a rollout the other pod holds the port, and needs the mapping.
-		case f.served.Has(socket) || !isHeld(socket):
+		case !f.served.Has(socket) && isHeld(socket):
+		case !f.served.Has(socket) && now.Sub(since) < handOver:
+			freeSince[socket] = since
+		default:
 			if err := ports.RemovePort(ctx, mapping.ID); err != nil {
-				return err
+				return nil, err
 			}
 			f.logger.V(2).Info("Withdrew a port from the host", "socket", socket)
 		}
 	}
-	f.served = wanted
+	f.freeSince = freeSince
+	return missing, nil
+}
 
-	refused := sets.New[localhostproxy.Socket]()
+func (f *Forwarder) publish(ctx context.Context, ports port.Manager, missing socketSet) error {
+	refused := socketSet{}
 	for socket := range missing {
 		_, err := ports.AddPort(ctx, specFor(socket))
 		switch {
