@@ -120,7 +120,10 @@ func (e *Entry) parseAddress(text string) error {
 		return nil
 	}
 	// A CIDR may have brackets around all of it, around its address, or none.
-	bare := strings.NewReplacer("[", "", "]", "").Replace(text)
+	bare := text
+	if rest, ok := strings.CutPrefix(text, "["); ok && (strings.HasSuffix(rest, "]") || strings.Contains(rest, "]/")) {
+		bare = strings.Replace(rest, "]", "", 1)
+	}
 	if prefix, err := netip.ParsePrefix(bare); err == nil && !prefix.Addr().Is4In6() {
 		e.within = prefix.Masked()
 		return nil
@@ -130,7 +133,7 @@ func (e *Entry) parseAddress(text string) error {
 	switch {
 	case err != nil:
 		return fmt.Errorf("%q is not an IP address, a CIDR or localhost", text)
-	case strings.Contains(bare, ":") && text != "["+bare+"]":
+	case strings.Contains(bare, ":") && text == bare:
 		return fmt.Errorf("an IPv6 address needs brackets: [%s]", bare)
 	case addr.IsUnspecified():
 		return fmt.Errorf("%s is a wildcard; for each of the node's addresses, use %[1]s/0", addr)
