@@ -172,7 +172,7 @@ func parseBindAddress(text string) (netip.AddrPort, error) {
 		asIP = "0.0.0.0" + text
 	}
 	addr, err := netip.ParseAddrPort(asIP)
-	if err != nil {
+	if err != nil || addr.Port() == 0 {
 		return addr, fmt.Errorf("%q is not an IP address and port, such as 127.0.0.1:10349", text)
 	}
 	return addr, nil
