@@ -1,0 +1,124 @@
+package localhostproxy
+
+import (
+	"net/netip"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/kubernetes/pkg/proxy"
+)
+
+type extraSockets = map[Socket]proxy.ServicePortName
+
+func (f *fixture) freeAddr() netip.AddrPort {
+	return f.addr(f.service())
+}
+
+func TestExtraSocketLeadsWhereTheClusterIPDoes(t *testing.T) {
+	f := start(t, withUDP, withoutRivals, func(s *settings) { s.Addresses = nil })
+	here, there, addr := f.pod("here").local(), f.pod("there"), f.freeAddr()
+	service := func(edits ...edit) *v1.Service { return newService("db", nextNodePort(), append(edits, overBoth)...) }
+	f.proxy.SetExtraSockets(extraSockets{tcpAt(addr): portName(service(), v1.ProtocolTCP), udpAt(addr): portName(service(), v1.ProtocolUDP)})
+	wantEqual(t, "sockets before a sync", nil, boundPorts(t))
+	f.sync()
+	refusing := map[Socket]bool{tcpAt(addr): false, udpAt(addr): false}
+	wantEqual(t, "sockets without the Service", refusing, boundPorts(t))
+
+	f.set(service(clusterIPOnly), here, there)
+	wantEqual(t, "ClusterIP Service", tally{"here": 2, "there": 2}, f.survey(addr, 4))
+	f.set(service(externalLocal), here, there)
+	wantEqual(t, "external policy Local", tally{"here": 2, "there": 2}, f.survey(addr, 4))
+	f.set(service(internalLocal), here, there)
+	wantEqual(t, "internal policy Local", tally{"here": 4}, f.survey(addr, 4))
+	wantEqual(t, "UDP answer", "here", f.whoUDP(f.dialUDP(addr)))
+	f.set(service(internalLocal), there)
+	f.wantRefused(addr)
+
+	f.set(service(), there)
+	f.delete(service())
+	f.sync()
+	wantEqual(t, "sockets after the Service", refusing, boundPorts(t))
+	f.proxy.SetExtraSockets(nil)
+	f.sync()
+	wantEqual(t, "sockets", nil, boundPorts(t))
+}
+
+func TestExtraSocketTakesPrecedenceOverANodePort(t *testing.T) {
+	f := start(t)
+	other := f.service(clusterIPOnly)
+	f.put(other, f.pod("extra"))
+	addr := f.set(f.service(), f.pod("node port"))
+	f.proxy.SetExtraSockets(extraSockets{tcpAt(addr): portName(other, v1.ProtocolTCP)})
+	f.sync()
+	wantEqual(t, "answer", "extra", f.who(addr))
+	f.proxy.SetExtraSockets(nil)
+	f.sync()
+	wantEqual(t, "answer", "node port", f.who(addr))
+}
+
+func TestExtraSocketsThatCannotBeServedAreIgnored(t *testing.T) {
+	f := start(t)
+	service, addr := f.service(overBoth, clusterIPOnly), f.freeAddr()
+	tcp, udp := portName(service, v1.ProtocolTCP), portName(service, v1.ProtocolUDP)
+	on := func(host string) Socket { return tcpAt(netip.AddrPortFrom(netip.MustParseAddr(host), nextNodePort())) }
+	f.proxy.SetExtraSockets(extraSockets{
+		tcpAt(addr):             tcp,
+		udpAt(addr):             udp,
+		{addr, v1.ProtocolSCTP}: portName(service, v1.ProtocolSCTP),
+		{}:                      tcp,
+		on("0.0.0.0"):           tcp,
+		on("::1"):               tcp,
+		on("::ffff:127.0.0.1"):  tcp,
+		tcpAt(netip.AddrPortFrom(addr.Addr(), 0)): tcp,
+	})
+	f.set(service, f.pod("a"))
+	wantEqual(t, "Sockets", []Socket{tcpAt(addr)}, f.proxy.Sockets())
+}
+
+func TestExtraSocketForAPortOfAnotherProtocolIsIgnored(t *testing.T) {
+	f := start(t)
+	service := f.service(overBoth, clusterIPOnly)
+	f.proxy.SetExtraSockets(extraSockets{
+		tcpAt(f.freeAddr()): portName(service, v1.ProtocolUDP),
+		tcpAt(f.freeAddr()): {},
+	})
+	f.set(service, f.pod("a"))
+	wantEqual(t, "Sockets", nil, f.proxy.Sockets())
+}
+
+func TestExtraSocketCanPrecedeItsAddress(t *testing.T) {
+	f := start(t)
+	service, addr := f.service(clusterIPOnly), netip.AddrPortFrom(netip.MustParseAddr("192.0.2.53"), nextNodePort())
+	f.proxy.SetExtraSockets(extraSockets{tcpAt(addr): portName(service, v1.ProtocolTCP)})
+	f.set(service, f.pod("a"))
+	wantEqual(t, "Sockets", []Socket{tcpAt(addr)}, f.proxy.Sockets())
+	assign(t, addr.Addr())
+	wantEqual(t, "answer", "a", f.who(addr))
+}
+
+func TestOwnListenerIsNeverDialled(t *testing.T) {
+	f := start(t, withUDP)
+	service, addr := f.service(overBoth, clusterIPOnly), f.freeAddr()
+	f.proxy.SetExtraSockets(extraSockets{tcpAt(addr): portName(service, v1.ProtocolTCP), udpAt(addr): portName(service, v1.ProtocolUDP)})
+	f.set(service, pod{addr: addr})
+	f.wantReset(addr)
+	send(t, f.dialUDP(addr), []byte("lost"))
+	f.wantMetric("dropped_datagrams_total reason=no_flow", 1)
+	f.wantMetric("connections_total", 2)
+
+	f.set(service, pod{addr: addr}, f.refusingPod(), f.pod("a"))
+	wantEqual(t, "answers", tally{"a": 4}, f.survey(addr, 4))
+	f.wantMetric("connections_total", 6)
+}
+
+func TestPrivilegedPortNamesTheCapability(t *testing.T) {
+	alone(t, func() {
+		f := start(t, shortGrace)
+		service, addr := f.service(clusterIPOnly), netip.MustParseAddrPort("127.0.0.1:80")
+		f.proxy.SetExtraSockets(extraSockets{tcpAt(addr): portName(service, v1.ProtocolTCP)})
+		f.set(service, f.pod("a"))
+		wantMentions(t, await(t, "a warning", f.recorder.Events), "127.0.0.1:80/TCP", "permission denied", "CAP_NET_BIND_SERVICE", "net.ipv4.ip_unprivileged_port_start")
+		sysctl(t, "net.ipv4.ip_unprivileged_port_start", "80")
+		f.wantAnswerWithinASecond(addr)
+	})
+}

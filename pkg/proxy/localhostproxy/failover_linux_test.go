@@ -1,0 +1,173 @@
+package localhostproxy
+
+import (
+	"fmt"
+	"io"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func TestOneGoodEndpointServesEveryClient(t *testing.T) {
+	f := start(t)
+	silent, refusing, good := f.silentPod(), f.refusingPod(), f.pod("good")
+	addr := f.set(f.service(), silent, refusing, good)
+	for i := range 200 {
+		c, request := f.dial(addr), fmt.Sprint("request ", i)
+		send(t, c, []byte(request))
+		check(t, c.CloseWrite())
+		reply, err := io.ReadAll(c)
+		check(t, err)
+		wantEqual(t, "reply", fmt.Sprintf("%-*s%s", greetingSize, "good", request), string(reply))
+	}
+	wantEqual(t, "connections that the endpoint got", 200, good.clients.Load())
+	// A client waits only if it is sent to the silent endpoint. Without a
+	// back-off that would be one in three.
+	for _, reason := range []string{"timeout", "refused"} {
+		if n := f.metric("dial_failures_total reason=" + reason); n < 1 || n > 8 {
+			t.Errorf("%d dials failed with reason %s, want a few", n, reason)
+		}
+	}
+	f.wantMetric("connections_total result=connected", 200)
+	f.wantLogged(0, "ERROR")
+}
+
+func TestRefusingAndUnreachableEndpointsAreSkippedAtOnce(t *testing.T) {
+	f := start(t, withoutRivals)
+	refusing := f.refusingPod()
+	stranded, strand := f.strandedPod("stranded")
+	strand()
+	wantEqual(t, "answer", "good", f.who(f.set(f.service(), refusing.local(), f.pod("good"))))
+	wantEqual(t, "answer", "good", f.who(f.set(f.service(externalLocal), stranded.local(), f.pod("good"))))
+	f.wantMetric("dial_failures_total reason=refused", 1)
+	f.wantMetric("dial_failures_total reason=unreachable", 1)
+}
+
+func TestClientIsResetWhenEveryEndpointRefuses(t *testing.T) {
+	inBothFamilies(t, func(t *testing.T, family option) {
+		f := start(t, family, withoutRivals)
+		service, revived := f.service(), f.refusingPod()
+		addr := f.set(service, f.refusingPod(), revived)
+		for range 20 {
+			f.wantReset(addr)
+		}
+		f.wantMetric("connections_total result=endpoints_failed", 20)
+		f.wantMetric("dial_failures_total reason=refused", 40)
+		f.wantLogged(1, "ERROR")
+		wantMentions(t, f.log.String(), "shop/"+service.Name, "connection refused")
+
+		f.run("revived", revived)
+		wantEqual(t, "answer within the back-off", "revived", f.who(addr))
+	})
+}
+
+func TestSilentEndpointsCostAClientFiveSecondsAtMost(t *testing.T) {
+	alone(t, func() {
+		f := start(t)
+		addr := f.set(f.service(), f.silentPod(), f.silentPod())
+		began := time.Now()
+		f.wantReset(addr)
+		// The slack is for a busy machine.
+		if took := time.Since(began); took < 5*time.Second || took > 7*time.Second {
+			t.Errorf("the client was reset after %v, want 5s", took)
+		}
+		f.wantMetric("connections_total result=endpoints_failed", 1)
+		f.wantMetric("dial_failures_total reason=timeout", 2)
+		f.wantLogged(1, "timed out")
+	})
+}
+
+func TestSlowEndpointCanStillWinAndLosersGetNoByte(t *testing.T) {
+	alone(t, func() {
+		f := start(t, func(s *settings) { s.dialTimeout = never })
+		slow, rival := f.silentPod(), f.silentPod()
+		client := f.dial(f.set(f.service(), slow, rival))
+		send(t, client, []byte("request"))
+		eventually(t, "a rival is dialled", func() bool { return f.dialsUnderWay() == 2 })
+		f.wantMetric("bytes_total", 0)
+
+		unmute(t, slow.tcp)
+		wantBytes(t, f.accept(slow), []byte("request"))
+		wantEqual(t, "dials under way", 0, f.dialsUnderWay())
+	})
+}
+
+func (f *fixture) dialsUnderWay() int {
+	dials := 0
+	for _, s := range kernelSockets(f.t) {
+		if s.state == unix.BPF_TCP_SYN_SENT {
+			dials++
+		}
+	}
+	return dials
+}
+
+func TestGoodEndpointIsFoundBehindManySilentOnes(t *testing.T) {
+	alone(t, func() {
+		f := start(t)
+		// One rival per 250 ms would reach only 20 of these in time.
+		var pods []pod
+		for range 60 {
+			pods = append(pods, f.silentPod())
+		}
+		addr := f.set(f.service(), append(pods, f.pod("good"))...)
+		wantEqual(t, "answer", "good", f.who(addr))
+		wantEqual(t, "dials under way", 0, f.dialsUnderWay())
+	})
+}
+
+func TestWaitingClientGetsAnEndpointThatArrivesMeanwhile(t *testing.T) {
+	f := start(t, func(s *settings) { s.rivalDelay, s.dialTimeout = 5*time.Millisecond, never })
+	service := f.service()
+	client := f.dial(f.set(service, f.silentPod(), f.silentPod()))
+	eventuallyEqual(t, "dials under way", 2, f.dialsUnderWay)
+	f.set(service, f.pod("new"))
+	name, err := readGreeting(client)
+	check(t, err)
+	wantEqual(t, "answer", "new", name)
+}
+
+func TestStickyClientFailsOverAndStays(t *testing.T) {
+	f := start(t)
+	a, b, c := f.pod("a"), f.pod("b"), f.pod("c")
+	addr := f.set(f.service(sticky), a, b, c)
+	wantEqual(t, "at first", tally{"a": 5}, f.survey(addr, 5))
+	a.crash()
+	wantEqual(t, "once it refuses", tally{"b": 5}, f.survey(addr, 5))
+	mute(t, b.tcp)
+	wantEqual(t, "once the next is silent", tally{"c": 5}, f.survey(addr, 5))
+	f.wantMetric("dial_failures_total", 2)
+}
+
+func TestRecoveredEndpointGetsItsShareAgain(t *testing.T) {
+	alone(t, func() {
+		f := start(t, withoutRivals)
+		a := f.refusingPod()
+		addr := f.set(f.service(), a, f.pod("b"))
+		wantEqual(t, "answer", "b", f.who(addr))
+		f.run("a", a)
+		eventuallyEqual(t, "answer after the back-off", "a", func() string { return f.who(addr) })
+		wantEqual(t, "answers", tally{"a": 5, "b": 5}, f.survey(addr, 10))
+	})
+}
+
+// A pod on the host's network that is down leaves its port free, and the kernel
+// may pick that very port as the source of a dial to it.
+func TestDialThatReachesItselfIsNoEndpoint(t *testing.T) {
+	f := start(t, withUDP, withoutRivals)
+	down := f.refusingPod()
+	addr := f.set(f.service(overBoth), down)
+	resume := f.pause()
+	client, udpClient := f.dial(addr), f.dialUDP(addr)
+	send(t, client, []byte("request"))
+	send(t, udpClient, []byte("request"))
+	sysctl(t, "net.ipv4.ip_local_port_range", fmt.Sprint(down.addr.Port(), down.addr.Port()))
+	resume()
+
+	wantEnd(t, client, unix.ECONNRESET)
+	f.wantMetric("dial_failures_total protocol=UDP reason=refused", 1)
+	f.wantMetric("bytes_total", 0)
+	// The pod can have its port back.
+	f.open(down)
+}

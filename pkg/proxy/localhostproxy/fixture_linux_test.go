@@ -1,0 +1,281 @@
+package localhostproxy
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/tools/events"
+	"k8s.io/component-base/metrics"
+	"k8s.io/klog/v2"
+	"k8s.io/klog/v2/ktesting"
+)
+
+const (
+	// patience bounds every wait for something that must happen.
+	patience = 30 * time.Second
+	// never stands in for a time that must play no part in a test.
+	never = time.Hour
+)
+
+// Ports are handed out in turn, so that no test meets another's TIME_WAIT.
+// Both ranges are below the ephemeral one.
+var lastPodPort, lastNodePort uint16
+
+// fixture is a running Proxy, the cluster that it is told about, and the pods
+// and clients around it.
+type fixture struct {
+	*cluster
+	t      testing.TB
+	proxy  *Proxy
+	config Config
+	// dialer makes the test's TCP clients.
+	dialer net.Dialer
+
+	log      ktesting.Buffer
+	recorder *events.FakeRecorder
+	// baseline has the metrics as earlier tests left them.
+	baseline map[string]float64
+
+	// The test's own sockets and goroutines, which end with it.
+	closers []io.Closer
+	tasks   sync.WaitGroup
+}
+
+type settings struct {
+	Config
+	tuning
+	verbosity int
+}
+
+type option func(*settings)
+
+func inFamily(family v1.IPFamily) option {
+	return func(s *settings) {
+		_, localhost := loopbackOf(family)
+		s.Family, s.Addresses = family, []netip.Addr{localhost}
+	}
+}
+
+func withUDP(s *settings) { s.UDP = true }
+
+// withoutRivals keeps a stalled machine from making an endpoint look silent.
+func withoutRivals(s *settings) { s.rivalDelay, s.dialTimeout = never, never }
+
+// start runs an IPv4 Proxy. When the test ends it checks that a shutdown leaves
+// no goroutine, no descriptor and no gauge behind.
+func start(t testing.TB, options ...option) *fixture {
+	t.Helper()
+	requireNamespace(t)
+	if lastPodPort < 20000 || lastPodPort > 29000 {
+		lastPodPort = 20000
+	}
+	if lastNodePort < 30000 || lastNodePort > 32500 {
+		lastNodePort = 30000
+	}
+	goroutines, before := goleak.IgnoreCurrent(), descriptors(t)
+	t.Cleanup(func() {
+		goleak.VerifyNone(t, goroutines)
+		for fd, file := range descriptors(t) {
+			if before[fd] != file {
+				t.Errorf("descriptor %d, %s, is still open", fd, file)
+			}
+		}
+		for series, value := range gather(t) {
+			name, _, _ := strings.Cut(series, " ")
+			if value != 0 && (name == "listeners" || name == "active_connections" || name == "unserved_ports") {
+				t.Errorf("%sis %v after the shutdown", series, value)
+			}
+		}
+	})
+	return startAnother(t, options...)
+}
+
+// startAnother runs one more Proxy in a test that has called start.
+func startAnother(t testing.TB, options ...option) *fixture {
+	t.Helper()
+	f := &fixture{
+		t:        t,
+		dialer:   net.Dialer{Timeout: patience, KeepAlive: -1},
+		recorder: &events.FakeRecorder{Events: make(chan string, 1000)},
+		baseline: gather(t),
+	}
+	s := settings{Config: Config{NodeName: thisNode, Recorder: f.recorder}, tuning: defaultTuning()}
+	inFamily(v1.IPv4Protocol)(&s)
+	for _, option := range options {
+		option(&s)
+	}
+	logger := ktesting.NewLogger(ktesting.NopTL{}, ktesting.NewConfig(ktesting.BufferLogs(true), ktesting.Verbosity(s.verbosity)))
+	f.cluster, f.config, f.log = newCluster(s.Family), s.Config, logger.GetSink().(ktesting.Underlier).GetBuffer()
+
+	var err error
+	f.proxy, err = newProxy(klog.NewContext(context.Background(), logger), s.Config, s.tuning)
+	check(t, err)
+	t.Cleanup(func() {
+		stopNow(f.proxy)
+		for _, closer := range f.closers {
+			_ = closer.Close()
+		}
+		f.tasks.Wait()
+		if t.Failed() {
+			t.Logf("the %s proxy's log:\n%s", s.Family, f.log)
+		}
+	})
+	return f
+}
+
+func stopNow(p *Proxy) {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	Shutdown(ctx, p)
+}
+
+func inBothFamilies(t *testing.T, test func(t *testing.T, family option)) {
+	for _, family := range []v1.IPFamily{v1.IPv4Protocol, v1.IPv6Protocol} {
+		t.Run(string(family), func(t *testing.T) { test(t, inFamily(family)) })
+	}
+}
+
+func nextNodePort() uint16 {
+	lastNodePort++
+	return lastNodePort
+}
+
+// service returns a Service with a name and a NodePort of its own.
+func (f *fixture) service(edits ...edit) *v1.Service {
+	port := nextNodePort()
+	return newService(fmt.Sprintf("web-%d", port), port, edits...)
+}
+
+func (f *fixture) sync() {
+	f.flush()
+	f.proxy.Sync(f.services, f.endpoints, f.topologyLabels)
+}
+
+// set syncs a Service with the given endpoints, and returns its address.
+func (f *fixture) set(service *v1.Service, pods ...pod) netip.AddrPort {
+	f.put(service, pods...)
+	f.sync()
+	return f.addr(service)
+}
+
+func (f *fixture) addr(service *v1.Service) netip.AddrPort {
+	_, localhost := loopbackOf(f.config.Family)
+	return nodePortOn(localhost, service)
+}
+
+// pause holds up the data path, so that a test can line up what it will find.
+func (f *fixture) pause() (resume func()) {
+	paused, resumed := make(chan struct{}), make(chan struct{})
+	go f.proxy.server.loop.do(func() {
+		close(paused)
+		<-resumed
+	})
+	<-paused
+	resume = sync.OnceFunc(func() { close(resumed) })
+	f.t.Cleanup(resume)
+	return resume
+}
+
+// background runs task, and returns a channel that is closed when it has ended.
+func (f *fixture) background(task func()) <-chan struct{} {
+	done := make(chan struct{})
+	f.tasks.Go(func() {
+		defer close(done)
+		task()
+	})
+	return done
+}
+
+// logged returns the lines of the log that contain text.
+func (f *fixture) logged(text string) []string {
+	var lines []string
+	for line := range strings.Lines(f.log.String()) {
+		if strings.Contains(line, text) {
+			lines = append(lines, line)
+		}
+	}
+	return lines
+}
+
+func (f *fixture) wantLogged(times int, text string) {
+	f.t.Helper()
+	if got := len(f.logged(text)); got != times {
+		f.t.Errorf("%d lines of the log have %q, want %d", got, text, times)
+	}
+}
+
+// ownRegistry spares each poll the process's metrics, which are slow to gather
+// and take descriptors.
+var ownRegistry = sync.OnceValue(func() metrics.Gatherer {
+	registry := metrics.NewKubeRegistry()
+	registry.MustRegister(listeners, listenerFailures, unservedPorts, connections, activeConnections,
+		relayedBytes, dialFailures, dialDuration, droppedDatagrams, evictedFlows, syncDuration)
+	return registry
+})
+
+func gather(t testing.TB) map[string]float64 {
+	return gatherFrom(t, ownRegistry())
+}
+
+// gatherFrom returns our series, each keyed like "name label=value label=value ".
+// A histogram's value is its count.
+func gatherFrom(t testing.TB, gatherer metrics.Gatherer) map[string]float64 {
+	families, err := gatherer.Gather()
+	check(t, err)
+	values := map[string]float64{}
+	for _, family := range families {
+		name, ours := strings.CutPrefix(family.GetName(), "kubeproxy_localhost_nodeport_")
+		if !ours {
+			continue
+		}
+		for _, m := range family.GetMetric() {
+			series := name + " "
+			for _, label := range m.GetLabel() {
+				series += label.GetName() + "=" + label.GetValue() + " "
+			}
+			values[series] = m.GetCounter().GetValue() + m.GetGauge().GetValue() + float64(m.GetHistogram().GetSampleCount())
+		}
+	}
+	return values
+}
+
+// metric returns how far the series of this family that match a query like
+// "name label=value" have moved in this test.
+func (f *fixture) metric(query string) int {
+	f.t.Helper()
+	terms := strings.Fields(query + " ip_family=" + string(f.config.Family))
+	sum, found := 0.0, false
+	for series, value := range gather(f.t) {
+		matches := true
+		for _, term := range terms {
+			matches = matches && strings.Contains(" "+series, " "+term+" ")
+		}
+		if matches {
+			sum, found = sum+value-f.baseline[series], true
+		}
+	}
+	if !found {
+		f.t.Fatalf("no series matches %q", query)
+	}
+	return int(sum)
+}
+
+// wantMetric waits, because a client can see an effect before it is counted.
+func (f *fixture) wantMetric(query string, want int) {
+	f.t.Helper()
+	eventuallyEqual(f.t, query, want, func() int { return f.metric(query) })
+}
+
+func (f *fixture) wantAtLeast(query string, want int) {
+	f.t.Helper()
+	eventuallyEqual(f.t, query, want, func() int { return min(f.metric(query), want) })
+}

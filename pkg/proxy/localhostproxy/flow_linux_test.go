@@ -1,0 +1,172 @@
+package localhostproxy
+
+import (
+	"net"
+	"testing"
+	"time"
+)
+
+func TestLateReplyArrivesAndOneShotClientsStayUnderTheCap(t *testing.T) {
+	alone(t, func() {
+		f := start(t, withUDP)
+		p := f.passivePod()
+		addr := f.set(f.service(overBoth), p)
+		client := f.dialUDP(addr)
+		before := len(descriptors(t))
+		send(t, client, []byte("question"))
+		_, flow := f.receive(p.udp)
+		time.Sleep(5 * time.Second)
+		_, err := p.udp.WriteToUDPAddrPort([]byte("late"), flow)
+		check(t, err)
+		wantBytes(t, client, []byte("late"))
+
+		f.sendOneShots(addr, p, 20000)
+		flows := len(descriptors(t)) - before
+		if flows > defaultTuning().maxFlows {
+			t.Errorf("flows hold %d descriptors, more than the cap", flows)
+		}
+		f.wantMetric("active_connections protocol=UDP", flows)
+		f.wantMetric("evicted_flows_total", 20001-flows)
+		tcpClient, server := f.connect(addr, p)
+		wantRelayed(t, tcpClient, server)
+	})
+}
+
+func TestFlowHoldsOneDescriptorAndNoBuffer(t *testing.T) {
+	f := start(t, withUDP)
+	p := f.passivePod()
+	addr := f.set(f.service(overUDP), p)
+	before, heap := len(descriptors(t)), liveHeap()
+	f.sendOneShots(addr, p, 200)
+	wantEqual(t, "new descriptors", 200, len(descriptors(t))-before)
+	if each := (liveHeap() - heap) / 200; each > 1<<10 {
+		t.Errorf("a flow holds %d bytes of the heap", each)
+	}
+}
+
+func TestFlowStaysWithItsEndpointUntilThatLeaves(t *testing.T) {
+	f := start(t, withUDP)
+	service, a, b := f.service(overUDP), f.pod("a"), f.pod("b")
+	client := f.dialUDP(f.set(service, a, b))
+	for _, step := range []struct {
+		pods []pod
+		want string
+	}{
+		{[]pod{a, b}, "a"},
+		{[]pod{a, b, f.pod("c")}, "a"},
+		{[]pod{a.terminating(), b}, "b"},
+		{[]pod{a, b}, "b"},
+		{nil, ""},
+		{[]pod{f.pod("replacement")}, "replacement"},
+	} {
+		if f.set(service, step.pods...); step.pods == nil {
+			f.wantRefusedUDP(client)
+			f.wantMetric("active_connections", 0)
+			continue
+		}
+		for range 3 {
+			wantEqual(t, "answer", step.want, f.whoUDP(client))
+		}
+		f.wantMetric("active_connections", 1)
+	}
+}
+
+func TestFlowLeavesAnEndpointThatRefuses(t *testing.T) {
+	inBothFamilies(t, func(t *testing.T, family option) {
+		f := start(t, family, withUDP)
+		a, b := f.pod("a"), f.pod("b")
+		addr := f.set(f.service(overUDP, sticky), a, b)
+		client := f.dialUDP(addr)
+		wantEqual(t, "answer", "a", f.whoUDP(client))
+		a.crash()
+		send(t, client, []byte("lost"))
+		f.wantMetric("dropped_datagrams_total reason=endpoint_failed", 1)
+		f.wantMetric("dial_failures_total protocol=UDP reason=refused", 1)
+		wantEqual(t, "answer", "b", f.whoUDP(client))
+		wantEqual(t, "answer to the client's other socket", "b", f.whoUDP(f.dialUDP(addr)))
+		f.wantLogged(0, "ERROR")
+	})
+}
+
+func TestBurstLosesOnlyTheDatagramThatWasRefused(t *testing.T) {
+	f := start(t, withUDP)
+	client := f.dialUDP(f.set(f.service(overUDP), f.refusingPod(), f.pod("b")))
+	resume := f.pause()
+	for _, datagram := range []string{"1", "2", "3"} {
+		send(t, client, []byte(datagram))
+	}
+	resume()
+	wantBytes(t, client, []byte("2"))
+	wantBytes(t, client, []byte("3"))
+	f.wantMetric("dropped_datagrams_total", 1)
+}
+
+func TestFlowPassesOverAnEndpointWithoutARoute(t *testing.T) {
+	f := start(t, withUDP)
+	stranded, strand := f.strandedPod("stranded")
+	strand()
+	client := f.dialUDP(f.set(f.service(overUDP, externalLocal), stranded.local(), f.pod("b")))
+	wantEqual(t, "answer", "b", f.whoUDP(client))
+	f.wantMetric("dial_failures_total protocol=UDP reason=unreachable", 1)
+	f.wantLogged(0, "ERROR")
+}
+
+func TestFlowWaitsForItsOnlyEndpointToComeBack(t *testing.T) {
+	f := start(t, withUDP)
+	service, a := f.service(overUDP), f.refusingPod()
+	client := f.dialUDP(f.set(service, a))
+	for lost := range 3 {
+		send(t, client, []byte("lost"))
+		f.wantMetric("dropped_datagrams_total reason=endpoint_failed", lost+1)
+	}
+	f.wantLogged(1, "shop/"+service.Name)
+	f.run("a", a)
+	wantEqual(t, "answer", "a", f.whoUDP(client))
+	f.wantMetric("connections_total", 1)
+}
+
+func TestTrafficEitherWayKeepsAFlowAlive(t *testing.T) {
+	alone(t, func() {
+		const timeout = 2 * time.Second
+		f := start(t, withUDP, func(s *settings) { s.flowIdleTimeout = timeout })
+		p := f.passivePod()
+		addr := f.set(f.service(overUDP), p)
+		talker, listener, idler := f.dialUDP(addr), f.dialUDP(addr), f.dialUDP(addr)
+		talkerFlow, listenerFlow := f.sourceOf(talker, p), f.sourceOf(listener, p)
+		f.sourceOf(idler, p)
+
+		for began := time.Now(); time.Since(began) < timeout*3/2; time.Sleep(timeout / 20) {
+			wantEqual(t, "the talker's flow", talkerFlow, f.sourceOf(talker, p))
+			_, err := p.udp.WriteTo([]byte("news"), listenerFlow)
+			check(t, err)
+			wantBytes(t, listener, []byte("news"))
+		}
+		wantEqual(t, "flows", 2, f.metric("active_connections"))
+		f.wantMetric("active_connections", 0)
+		f.sourceOf(idler, p)
+		f.wantMetric("connections_total", 4)
+		f.wantMetric("active_connections", 0)
+		f.wantMetric("evicted_flows_total", 0)
+	})
+}
+
+// sourceOf returns where a passive pod sees the client's datagrams come from.
+func (f *fixture) sourceOf(client *net.UDPConn, p pod) *net.UDPAddr {
+	send(f.t, client, []byte("hello"))
+	_, from := f.receive(p.udp)
+	return net.UDPAddrFromAddrPort(from)
+}
+
+func TestLongestIdleFlowMakesRoomAtTheCap(t *testing.T) {
+	f := start(t, withUDP, func(s *settings) { s.maxFlows = 3 })
+	p := f.passivePod()
+	addr := f.set(f.service(overUDP), p)
+	regular := f.dialUDP(addr)
+	flow := f.sourceOf(regular, p)
+	for range 10 {
+		f.sourceOf(f.dialUDP(addr), p)
+		wantEqual(t, "the regular client's flow", flow, f.sourceOf(regular, p))
+	}
+	f.wantMetric("active_connections", 3)
+	f.wantMetric("evicted_flows_total", 8)
+}

@@ -1,0 +1,120 @@
+package localhostproxy
+
+import (
+	"io"
+	"net"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func probingEverySecond(probes int) option {
+	return func(s *settings) {
+		s.keepAliveIdle, s.keepAliveInterval, s.keepAliveProbes = time.Second, time.Second, probes
+	}
+}
+
+func TestKeepAliveDefaultsOutlastAMinutesOutage(t *testing.T) {
+	f := start(t)
+	client, server := f.pair()
+	found := 0
+	for _, s := range kernelSockets(t) {
+		if remote := s.remote.String(); remote != client.LocalAddr().String() && remote != server.LocalAddr().String() {
+			continue
+		}
+		found++
+		option := func(level, name int) int {
+			value, err := unix.GetsockoptInt(s.fd, level, name)
+			check(t, err)
+			return value
+		}
+		wantEqual(t, "SO_KEEPALIVE", 1, option(unix.SOL_SOCKET, unix.SO_KEEPALIVE))
+		wantEqual(t, "TCP_NODELAY", 1, option(unix.IPPROTO_TCP, unix.TCP_NODELAY))
+		idle, interval, probes := option(unix.IPPROTO_TCP, unix.TCP_KEEPIDLE), option(unix.IPPROTO_TCP, unix.TCP_KEEPINTVL), option(unix.IPPROTO_TCP, unix.TCP_KEEPCNT)
+		// At worst, the outage begins just before the first probe.
+		if span := (probes - 1) * interval; span <= 60 {
+			t.Errorf("the probes span %d s, so an outage of 60 s can swallow them all", span)
+		}
+		if bound := idle + probes*interval; bound > 150 {
+			t.Errorf("a vanished peer is kept for %d s, want 150 at most", bound)
+		}
+	}
+	wantEqual(t, "plain TCP sockets that the proxy holds", 2, found)
+}
+
+func TestIdleConnectionSurvivesLostProbes(t *testing.T) {
+	alone(t, func() {
+		f := start(t, probingEverySecond(defaultTuning().keepAliveProbes))
+		client, server := f.pair()
+		mute(t, client)
+		mute(t, server)
+		// As many probes are lost as in a minute at the default interval.
+		time.Sleep(4500 * time.Millisecond)
+		unmute(t, client)
+		unmute(t, server)
+		wantRelayed(t, client, server)
+	})
+}
+
+func TestVanishedPeerIsFreed(t *testing.T) {
+	alone(t, func() {
+		f := start(t, probingEverySecond(2))
+		client, server := f.pair()
+		var readers []*net.TCPConn
+		for _, orient := range []orientation{asIs, swapped} {
+			for _, halfClosed := range []string{"neither", "the one that vanishes", "the one that stays"} {
+				vanishes, stays := orient(f.pair())
+				if halfClosed == "the one that vanishes" {
+					halfClose(t, vanishes, stays)
+				} else {
+					readers = append(readers, stays)
+				}
+				if halfClosed == "the one that stays" {
+					halfClose(t, stays, vanishes)
+				}
+				awaitAcknowledged(t, vanishes)
+				mute(t, vanishes)
+			}
+		}
+		for _, reader := range readers {
+			wantEnd(t, reader, unix.ECONNRESET)
+		}
+		f.wantMetric("active_connections", 1)
+		wantRelayed(t, client, server)
+	})
+}
+
+func halfClose(t *testing.T, near, far *net.TCPConn) {
+	t.Helper()
+	check(t, near.CloseWrite())
+	wantEnd(t, far, io.EOF)
+}
+
+func TestClientsOfAStuckEndpointLeaveNothingBehind(t *testing.T) {
+	alone(t, func() {
+		// The kernel answers probes for a closed client until this runs out.
+		sysctl(t, "net.ipv4.tcp_fin_timeout", "1")
+		f := start(t, withoutRivals, probingEverySecond(8), func(s *settings) { s.resetGrace = never })
+		// The pod accepts nothing, so its connections take no descriptor here.
+		addr := f.set(f.service(), f.passivePod())
+		before := len(descriptors(t))
+		var clients [1000]*net.TCPConn
+		for i := range clients {
+			clients[i] = f.dial(addr)
+			send(t, clients[i], []byte("request"))
+		}
+		f.wantMetric("bytes_total", len(clients)*len("request"))
+		open := func() int { return len(descriptors(t)) - before }
+
+		for _, c := range clients[:500] {
+			abort(t, c)
+		}
+		eventuallyEqual(t, "descriptors after the aborts", 3*500, open)
+		for _, c := range clients[500:] {
+			check(t, c.Close())
+		}
+		f.wantMetric("active_connections", 0)
+		wantEqual(t, "descriptors after the closes", 0, open())
+	})
+}

@@ -1,0 +1,164 @@
+package localhostproxy
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+)
+
+// descriptors returns what each of the process's descriptors refers to, in a
+// form like "socket:[1234]".
+func descriptors(t testing.TB) map[int]string {
+	// os.Open also starts the runtime's poller, which could pass for a leak later.
+	dir, err := os.Open("/proc/self/fd")
+	check(t, err)
+	names, err := dir.Readdirnames(0)
+	check(t, errors.Join(err, dir.Close()))
+	files := make(map[int]string, len(names))
+	for _, name := range names {
+		fd, err := strconv.Atoi(name)
+		check(t, err)
+		if file, err := os.Readlink("/proc/self/fd/" + name); err == nil {
+			files[fd] = file
+		}
+	}
+	return files
+}
+
+// kernelSocket is one of the process's sockets, as the kernel describes it.
+type kernelSocket struct {
+	Socket
+	fd     int
+	remote netip.AddrPort
+	// state is one of the BPF_TCP constants, for TCP.
+	state uint8
+}
+
+// kernelSockets asks each descriptor, because /proc/net omits TCP sockets that
+// are bound but do not listen. It leaves out all but plain TCP and UDP.
+func kernelSockets(t testing.TB) []kernelSocket {
+	var sockets []kernelSocket
+	for fd := range descriptors(t) {
+		number, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL)
+		protocol, known := map[int]v1.Protocol{unix.IPPROTO_TCP: v1.ProtocolTCP, unix.IPPROTO_UDP: v1.ProtocolUDP}[number]
+		local, err := unix.Getsockname(fd)
+		if !known || err != nil {
+			continue
+		}
+		remote, _ := unix.Getpeername(fd)
+		s := kernelSocket{Socket: Socket{fromSockaddr(local), protocol}, fd: fd, remote: fromSockaddr(remote)}
+		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+			s.state = info.State
+		}
+		sockets = append(sockets, s)
+	}
+	return sockets
+}
+
+// boundPorts returns the sockets in the NodePort range that are not
+// connections, and whether each takes clients.
+func boundPorts(t testing.TB) map[Socket]bool {
+	ports := map[Socket]bool{}
+	for _, s := range kernelSockets(t) {
+		switch port := s.Address.Port(); {
+		case port < 30000 || port > 32767:
+		case s.Protocol == v1.ProtocolUDP:
+			ports[s.Socket] = !s.remote.IsValid()
+		case s.state == unix.BPF_TCP_LISTEN || s.state == unix.BPF_TCP_CLOSE:
+			ports[s.Socket] = ports[s.Socket] || s.state == unix.BPF_TCP_LISTEN
+		}
+	}
+	return ports
+}
+
+// sysctl sets one of the network namespace's settings until the test ends.
+func sysctl(t testing.TB, name, value string) {
+	t.Helper()
+	requireNamespace(t)
+	path := "/proc/sys/net/" + strings.ReplaceAll(strings.TrimPrefix(name, "net."), ".", "/")
+	old, err := os.ReadFile(path)
+	check(t, err)
+	check(t, os.WriteFile(path, []byte(value), 0))
+	t.Cleanup(func() { check(t, os.WriteFile(path, old, 0)) })
+}
+
+// assign adds an address to lo until remove is called or the test ends.
+func assign(t testing.TB, addr netip.Addr) (remove func()) {
+	t.Helper()
+	requireNamespace(t)
+	lo, err := netlink.LinkByName("lo")
+	check(t, err)
+	entry := &netlink.Addr{IPNet: &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(addr.BitLen(), addr.BitLen())}}
+	check(t, netlink.AddrAdd(lo, entry))
+	t.Cleanup(func() { _ = netlink.AddrDel(lo, entry) })
+	return func() { check(t, netlink.AddrDel(lo, entry)) }
+}
+
+func control(t testing.TB, socket syscall.Conn, call func(fd int) error) {
+	t.Helper()
+	raw, err := socket.SyscallConn()
+	check(t, err)
+	check(t, raw.Control(func(fd uintptr) { err = call(int(fd)) }))
+	check(t, err)
+}
+
+// mute makes a socket drop every packet, as a host that has vanished does.
+func mute(t testing.TB, socket syscall.Conn) {
+	t.Helper()
+	control(t, socket, func(fd int) error {
+		dropAll := unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}}
+		return unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &dropAll)
+	})
+}
+
+func unmute(t testing.TB, socket syscall.Conn) {
+	t.Helper()
+	control(t, socket, func(fd int) error { return setOption(fd, unix.SOL_SOCKET, unix.SO_DETACH_FILTER, 0) })
+}
+
+// awaitAcknowledged waits until the proxy's kernel has all that c has sent.
+func awaitAcknowledged(t testing.TB, c *net.TCPConn) {
+	t.Helper()
+	eventuallyEqual(t, "bytes not acknowledged", 0, func() (queued int) {
+		control(t, c, func(fd int) (err error) {
+			queued, err = unix.IoctlGetInt(fd, unix.SIOCOUTQ)
+			return err
+		})
+		return queued
+	})
+}
+
+// wantIdle waits for a spell in which the process uses next to no CPU. A busy
+// machine can only make that come sooner.
+func wantIdle(t testing.TB) {
+	t.Helper()
+	used := func() time.Duration {
+		var usage unix.Rusage
+		check(t, unix.Getrusage(unix.RUSAGE_SELF, &usage))
+		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	}
+	eventually(t, "the process is idle", func() bool {
+		const spell = 150 * time.Millisecond
+		before := used()
+		time.Sleep(spell)
+		return used()-before < spell/20
+	})
+}
+
+func liveHeap() int {
+	runtime.GC()
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc)
+}

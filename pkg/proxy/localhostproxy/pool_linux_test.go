@@ -1,0 +1,151 @@
+package localhostproxy
+
+import (
+	"net"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+	discovery "k8s.io/api/discovery/v1"
+)
+
+func TestPoliciesAndHintsChooseThePool(t *testing.T) {
+	f := start(t, withUDP, withoutRivals)
+	f.topologyLabels[v1.LabelTopologyZone] = "east"
+	here, there, yonder := f.pod("here").local(), f.pod("there"), f.pod("yonder")
+	nodeLocal := []edit{externalLocal, internalLocal}
+
+	for _, tc := range []struct {
+		name  string
+		edits []edit
+		pods  []pod
+		// want has the shares of six clients. Nil means that they are refused.
+		want tally
+	}{
+		{"cluster", nil, []pod{here, there, yonder}, tally{"here": 2, "there": 2, "yonder": 2}},
+		{"cluster, whatever the internal policy", []edit{internalLocal}, []pod{here, there}, tally{"here": 3, "there": 3}},
+		{"load balancer", []edit{loadBalancer}, []pod{there}, tally{"there": 6}},
+		{"unready left out", nil, []pod{here.unready(), there}, tally{"there": 6}},
+		{"only unready", nil, []pod{here.unready()}, nil},
+		{"ready before terminating", nil, []pod{here.terminating(), there}, tally{"there": 6}},
+		{"only terminating", nil, []pod{here.terminating(), there.terminating(), yonder.unready()}, tally{"here": 3, "there": 3}},
+
+		{"external Local", []edit{externalLocal}, []pod{here, there, yonder.local()}, tally{"here": 3, "yonder": 3}},
+		{"external Local, none here", []edit{externalLocal}, []pod{there, yonder}, tally{"there": 3, "yonder": 3}},
+		{"external Local, unready here", []edit{externalLocal}, []pod{here.unready(), there}, tally{"there": 6}},
+		{"external Local, terminating here", []edit{externalLocal}, []pod{here.terminating(), there}, tally{"there": 6}},
+		{"external Local, only terminating", []edit{externalLocal}, []pod{here.terminating()}, tally{"here": 6}},
+
+		{"both Local", nodeLocal, []pod{here, there}, tally{"here": 6}},
+		{"both Local, none here", nodeLocal, []pod{there}, nil},
+		{"both Local, terminating here", nodeLocal, []pod{here.terminating(), there}, tally{"here": 6}},
+
+		{"zone hints", nil, []pod{here.hinted("west", ""), there.hinted("east", "")}, tally{"there": 6}},
+		{"zone hints for others", nil, []pod{here.hinted("west", ""), there.hinted("west", "")}, tally{"here": 3, "there": 3}},
+		{"zone hints incomplete", nil, []pod{here, there.hinted("east", "")}, tally{"here": 3, "there": 3}},
+		{"node hints", nil, []pod{here.hinted("east", thisNode), there.hinted("east", "node-b")}, tally{"here": 6}},
+		{"node hints for others", nil, []pod{there.hinted("east", "node-b"), yonder.hinted("west", "node-c")}, tally{"there": 6}},
+	} {
+		t.Run(tc.name, func(sub *testing.T) {
+			f.t = sub
+			defer func() { f.t = t }()
+			addr := f.set(f.service(append(tc.edits, overBoth)...), tc.pods...)
+			if tc.want == nil {
+				f.wantRefused(addr)
+				f.wantRefusedUDP(f.dialUDP(addr))
+				return
+			}
+			wantEqual(sub, "TCP", tc.want, f.survey(addr, 6))
+			flows := tally{}
+			for range 6 {
+				flows[f.whoUDP(f.dialUDP(addr))]++
+			}
+			wantEqual(sub, "UDP", tc.want, flows)
+		})
+	}
+}
+
+func TestFailingLocalEndpointsFallBackOnlyIfThePoliciesAllow(t *testing.T) {
+	f := start(t)
+	there := f.pod("there")
+	wantEqual(t, "past a refusing one", "there", f.who(f.set(f.service(externalLocal), f.refusingPod().local(), there)))
+	wantEqual(t, "past a silent one", "there", f.who(f.set(f.service(externalLocal), f.silentPod().local(), there)))
+	f.wantReset(f.set(f.service(externalLocal, internalLocal), f.refusingPod().local(), there))
+}
+
+func TestPoolFollowsTheNodesZoneAndTheServicesPolicy(t *testing.T) {
+	f := start(t, withoutRivals)
+	service, pods := f.service(), []pod{f.pod("east").hinted("east", ""), f.pod("west").hinted("west", "").local()}
+	addr := f.set(service, pods...)
+	for _, zone := range []string{"west", "east"} {
+		f.topologyLabels[v1.LabelTopologyZone] = zone
+		f.sync()
+		wantEqual(t, "answers", tally{zone: 4}, f.survey(addr, 4))
+	}
+	externalLocal(&service.Spec)
+	wantEqual(t, "answers", tally{"west": 4}, f.survey(f.set(service, pods...), 4))
+}
+
+func TestRoundRobinKeepsItsPlaceAcrossSyncs(t *testing.T) {
+	f := start(t, withoutRivals)
+	service, a, b, c := f.service(), f.pod("a"), f.pod("b"), f.pod("c")
+	order := ""
+	for range 6 {
+		order += f.who(f.set(service, a, b, c, f.refusingPod().unready()))
+	}
+	wantEqual(t, "order", "abcabc", order)
+}
+
+func TestAffinityIsPerClientAndEndsWhenTheEndpointLeaves(t *testing.T) {
+	f := start(t, withoutRivals)
+	service, a, b := f.service(sticky), f.pod("a"), f.pod("b")
+	addr := f.set(service, a, b)
+	wantEqual(t, "first client", tally{"a": 5}, f.survey(addr, 5))
+	f.dialer.LocalAddr = &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)}
+	wantEqual(t, "second client", tally{"b": 5}, f.survey(addr, 5))
+
+	f.set(service, a, b, f.pod("c"))
+	wantEqual(t, "after another has come", tally{"b": 5}, f.survey(addr, 5))
+	f.set(service, a, b.unready())
+	wantEqual(t, "after its own has left", tally{"a": 5}, f.survey(addr, 5))
+	f.set(service, a, b)
+	wantEqual(t, "after its own is back", tally{"a": 5}, f.survey(addr, 5))
+}
+
+func TestParallelFirstConnectionsShareAnEndpoint(t *testing.T) {
+	f := start(t, withoutRivals)
+	addr := f.set(f.service(sticky), f.pod("a"), f.pod("b"), f.pod("c"))
+	resume := f.pause()
+	var clients []net.Conn
+	for range 12 {
+		clients = append(clients, f.dial(addr))
+	}
+	resume()
+
+	answers := tally{}
+	for _, c := range clients {
+		name, err := readGreeting(c)
+		check(t, err)
+		answers[name]++
+	}
+	wantEqual(t, "answers", tally{"a": 12}, answers)
+}
+
+func TestOddEndpointSlicesBreakNothingElse(t *testing.T) {
+	f := start(t)
+	service, good := f.service(), f.pod("good")
+	odd := slicesFor(service, []pod{f.refusingPod(), f.refusingPod(), f.refusingPod(), f.refusingPod(), f.refusingPod()})
+	odd[0].Ports = nil
+	odd[1].Ports[0].Port = nil
+	odd[2].AddressType, odd[2].Endpoints[0].Addresses = discovery.AddressTypeFQDN, []string{"db.example"}
+	odd[3].Labels[discovery.LabelServiceName] = "no-such-service"
+	odd[4].Endpoints = []discovery.Endpoint{{Addresses: []string{"0.0.0.0"}}, {Addresses: []string{"::1"}}, {Addresses: []string{"nonsense"}}}
+
+	f.put(service)
+	f.putSlices(service.Name, odd)
+	f.sync()
+	f.wantRefused(f.addr(service))
+
+	f.putSlices(service.Name, append(odd, slicesFor(service, []pod{good})...))
+	f.sync()
+	wantEqual(t, "answers", tally{"good": 4}, f.survey(f.addr(service), 4))
+}

@@ -1,0 +1,169 @@
+package localhostproxy
+
+import (
+	"errors"
+	"io"
+	"net"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func TestBulkStreamsArriveIntact(t *testing.T) {
+	data := randomBytes(3 << 20)
+	for name, sysctls := range map[string]map[string]string{
+		"default buffers": nil,
+		// With these a socket takes less than splice has read for it.
+		"small send buffers": {"net.ipv4.tcp_wmem": "4096 150000 150000"},
+		"tcp_notsent_lowat":  {"net.ipv4.tcp_notsent_lowat": "4096"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			for name, value := range sysctls {
+				sysctl(t, name, value)
+			}
+			f := start(t)
+			// The streams share one pipe, and no two carry the same bytes.
+			var ends []*net.TCPConn
+			for range 2 {
+				client, server := f.pair()
+				ends = append(ends, client, server)
+			}
+			for i, end := range ends {
+				f.background(func() {
+					_, _ = end.Write(data[i:])
+					_ = end.CloseWrite()
+				})
+			}
+			for i, end := range ends {
+				wantBytes(t, end, data[i^1:])
+				wantEnd(t, end, io.EOF)
+			}
+			f.wantMetric("bytes_total", 4*len(data)-(1+2+3)+2*len("pingpong"))
+		})
+	}
+}
+
+func TestUrgentBytesNeitherEndNorStallAStream(t *testing.T) {
+	inBothDirections(t, func(t *testing.T, orient orientation) {
+		sysctl(t, "net.ipv4.tcp_rmem", "4096 4194304 4194304")
+		f := start(t)
+		near, far := orient(f.pair())
+		data := randomBytes(256 << 10)
+		for _, last := range []bool{false, true} {
+			resume := f.pause()
+			send(t, near, data)
+			control(t, near, func(fd int) error { return unix.Send(fd, []byte("!"), unix.MSG_OOB) })
+			send(t, near, data)
+			if last {
+				check(t, near.CloseWrite())
+			}
+			awaitAcknowledged(t, near)
+			resume()
+			wantBytes(t, far, data)
+			wantBytes(t, far, []byte("!"))
+			wantBytes(t, far, data)
+		}
+		wantEnd(t, far, io.EOF)
+	})
+}
+
+func TestStalledReadersHoldLittleAndBlockNobody(t *testing.T) {
+	sysctl(t, "net.ipv4.tcp_wmem", "4096 16384 262144")
+	sysctl(t, "net.ipv4.tcp_rmem", "4096 131072 262144")
+	f := start(t)
+	data := randomBytes(4 << 20)
+	var clients, servers [20]*net.TCPConn
+	for i := range clients {
+		clients[i], servers[i] = f.pair()
+	}
+	heap, open := liveHeap(), len(descriptors(t))
+
+	var sent [len(servers)]int
+	var writers []<-chan struct{}
+	for i, server := range servers {
+		writers = append(writers, f.background(func() { sent[i], _ = server.Write(data) }))
+	}
+	f.wantAtLeast("bytes_total direction=to_client", len(clients)*100<<10)
+	wantIdle(t)
+	if each := (liveHeap() - heap) / len(clients); each > 128<<10 {
+		t.Errorf("a stalled connection holds %d bytes of the heap", each)
+	}
+	wantEqual(t, "descriptors", open, len(descriptors(t)))
+
+	client, server := f.pair()
+	f.transfer(server, client, data)
+	wantBytes(t, clients[0], data)
+
+	check(t, servers[1].SetWriteDeadline(time.Now()))
+	<-writers[1]
+	if sent[1] > len(data)/2 {
+		t.Errorf("the endpoint got rid of %d bytes for a client that reads none", sent[1])
+	}
+	// The relay is neither reading from this client nor able to write to it.
+	abort(t, clients[1])
+	_, err := servers[1].Read(make([]byte, 1))
+	if !errors.Is(err, unix.ECONNRESET) {
+		t.Errorf("the stalled client's abort reached the endpoint as %v", err)
+	}
+}
+
+func TestIdleConnectionHoldsTwoDescriptorsAndNoBuffer(t *testing.T) {
+	const connections = 2000
+	f := start(t, withoutRivals)
+	p := f.passivePod()
+	addr := f.set(f.service(), p)
+	data := randomBytes(32 << 10)
+	before, heap, goroutines := descriptors(t), liveHeap(), runtime.NumGoroutine()
+
+	for i := range connections {
+		client, server := f.connect(addr, p)
+		if i%10 == 0 {
+			for range 2 {
+				send(t, server, data)
+				wantBytes(t, client, data)
+			}
+		}
+	}
+	f.wantMetric("connections_total result=connected", connections)
+
+	kinds := map[string]int{}
+	for fd, file := range descriptors(t) {
+		if kind, _, _ := strings.Cut(file, ":"); before[fd] != file {
+			kinds[kind]++
+		}
+	}
+	// Two more for each connection are the test's own.
+	wantEqual(t, "new descriptors", map[string]int{"socket": 4 * connections}, kinds)
+	if each := (liveHeap() - heap) / connections; each > 2<<10 {
+		t.Errorf("an idle connection holds %d bytes of the heap, the test's own ends included", each)
+	}
+	if more := runtime.NumGoroutine() - goroutines; more > 0 {
+		t.Errorf("idle connections hold %d goroutines", more)
+	}
+}
+
+func TestStreamsOutliveTheirEndpointAndService(t *testing.T) {
+	f := start(t)
+	service, p := f.service(), f.passivePod()
+	addr := f.set(service, p)
+	client, server := f.connect(addr, p)
+	part := randomBytes(256 << 10)
+	f.transfer(server, client, part)
+
+	for _, change := range []func(){
+		func() { f.put(service, p.unready()) },
+		func() { f.put(service) },
+		func() { f.delete(service) },
+	} {
+		f.set(service, p)
+		change()
+		f.sync()
+		f.wantRefused(addr)
+		f.transfer(server, client, part)
+	}
+	check(t, server.Close())
+	wantEnd(t, client, io.EOF)
+}

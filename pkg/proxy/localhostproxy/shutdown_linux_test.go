@@ -1,0 +1,126 @@
+package localhostproxy
+
+import (
+	"context"
+	"io"
+	"testing"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+)
+
+func verbose(level int) option {
+	return func(s *settings) { s.verbosity = level }
+}
+
+func (f *fixture) awaitDraining() {
+	f.t.Helper()
+	eventually(f.t, "the shutdown has begun", func() bool { return len(f.logged("Waiting for open connections")) > 0 })
+}
+
+func TestShutdownServesBothFamiliesUntilOpenConnectionsHaveEnded(t *testing.T) {
+	v4, v6 := start(t, verbose(2)), startAnother(t, verbose(2), inFamily(v1.IPv6Protocol))
+	addr := v4.set(v4.service(), v4.pod("a"))
+	client, server := v6.pair()
+	done := v4.background(func() { Shutdown(t.Context(), v4.proxy, nil, v6.proxy) })
+	v4.awaitDraining()
+	v6.awaitDraining()
+
+	// IPv4 has nothing to wait for, and must serve and sync all the same.
+	late := v4.dial(addr)
+	_, err := readGreeting(late)
+	check(t, err)
+	wantEqual(t, "answer of a new Service", "b", v4.who(v4.set(v4.service(), v4.pod("b"))))
+
+	v6.transfer(server, client, randomBytes(1<<20))
+	halfClose(t, server, client)
+	wantEqual(t, "answer after a half-close", "a", v4.who(addr))
+	halfClose(t, client, server)
+
+	await(t, "the shutdown", done)
+	wantEnd(t, late, unix.ECONNRESET)
+	wantEqual(t, "sockets", nil, boundPorts(t))
+}
+
+func TestShutdownResetsWhatOutlastsItsContext(t *testing.T) {
+	f := start(t, withUDP, withoutRivals, verbose(2))
+	client, server := f.pair()
+	dialling := f.dial(f.set(f.service(), f.silentPod()))
+	service := f.service(overBoth)
+	wantEqual(t, "UDP answer", "a", f.whoUDP(f.dialUDP(f.set(service, f.pod("a")))))
+
+	ctx, cancel := context.WithCancel(t.Context())
+	done := f.background(func() { Shutdown(ctx, f.proxy) })
+	f.awaitDraining()
+	wantRelayed(t, client, server)
+	cancel()
+	await(t, "the shutdown", done)
+	wantEnd(t, client, unix.ECONNRESET)
+	wantEnd(t, server, unix.ECONNRESET)
+	wantEnd(t, dialling, unix.ECONNRESET)
+
+	// A proxier may still be syncing, and another caller may shut down too.
+	f.set(f.service(), f.pod("b"))
+	f.proxy.Release()
+	await(t, "a second shutdown", f.background(func() { Shutdown(t.Context(), f.proxy) }))
+	wantEqual(t, "Sockets", nil, f.proxy.Sockets())
+	wantEqual(t, "sockets", nil, boundPorts(t))
+}
+
+func TestShutdownWaitsForClientsThatAreNotAcceptedYet(t *testing.T) {
+	f := start(t, withoutRivals, verbose(2))
+	addr := f.set(f.service(), f.pod("a"))
+	resume := f.pause()
+	done := f.background(func() { Shutdown(t.Context(), f.proxy) })
+	client := f.dial(addr)
+	resume()
+	f.awaitDraining()
+	name, err := readGreeting(client)
+	check(t, err)
+	wantEqual(t, "answer", "a", name)
+	halfClose(t, client, client)
+	await(t, "the shutdown", done)
+}
+
+func TestReleaseHandsPortsOverAndKeepsConnections(t *testing.T) {
+	old, successor := start(t, withUDP), startAnother(t, withUDP)
+	service, empty, p, a := old.service(overBoth), old.service(), old.passivePod(), old.pod("a")
+	old.put(empty)
+	addr := old.set(service, p)
+	client, server := old.connect(addr, p)
+	successor.put(empty, a)
+	successor.set(service, a)
+	wantEqual(t, "the successor's Sockets", nil, successor.proxy.Sockets())
+
+	old.proxy.Release()
+	old.set(old.service(), a)
+	wantEqual(t, "Sockets after the release", nil, old.proxy.Sockets())
+	successor.wantAnswerWithinASecond(addr)
+	eventuallyEqual(t, "the successor's Sockets", 3, func() int { return len(successor.proxy.Sockets()) })
+	wantRelayed(t, client, server)
+
+	done := old.background(func() { Shutdown(t.Context(), old.proxy) })
+	halfClose(t, server, client)
+	halfClose(t, client, server)
+	await(t, "the shutdown", done)
+}
+
+func TestRestartBindsAtOnceOverTimeWait(t *testing.T) {
+	inBothFamilies(t, func(t *testing.T, family option) {
+		f := start(t, family)
+		service, p := f.service(), f.passivePod()
+		// The connection must come from a listener that has been refusing.
+		f.set(service)
+		addr := f.set(service, p)
+		client, server := f.connect(addr, p)
+		check(t, server.Close())
+		wantEnd(t, client, io.EOF)
+		check(t, client.Close())
+		f.wantMetric("active_connections", 0)
+		stopNow(f.proxy)
+		wantError(t, "a plain bind, which TIME_WAIT must block", tryToTake(tcpAt(addr)), unix.EADDRINUSE)
+
+		next := startAnother(t, family)
+		wantEqual(t, "answer", "a", next.who(next.set(service, next.pod("a"))))
+	})
+}
