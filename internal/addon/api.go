@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"sync/atomic"
 	"time"
 
@@ -40,21 +41,23 @@ type api struct {
 	host     string
 	nodeName string
 	// failure is why the watches have not started, or nil.
-	failure atomic.Pointer[error]
+	failure  atomic.Pointer[error]
+	watching atomic.Bool
 }
 
-func newAPI(opts *options) (*api, error) {
+func newAPI(logger klog.Logger, opts *options) (*api, error) {
 	restConfig, err := kubeconfig.Load(opts.kubeconfig, "")
 	if err != nil {
 		return nil, err
 	}
 	restConfig.UserAgent = name + "/" + buildinfo.Version()
 	restConfig.ContentType = runtime.ContentTypeProtobuf
-	client, err := kubernetes.NewForConfig(restConfig)
-	if err != nil {
-		return nil, err
-	}
-	return &api{client: client, host: restConfig.Host, nodeName: opts.nodeName}, nil
+	a := &api{host: restConfig.Host, nodeName: opts.nodeName}
+	restConfig.Wrap(func(next http.RoundTripper) http.RoundTripper {
+		return &outageReporter{next: next, logger: logger, watching: &a.watching}
+	})
+	a.client, err = kubernetes.NewForConfig(restConfig)
+	return a, err
 }
 
 func (a *api) whyNotSynced(synced <-chan struct{}) error {
@@ -74,6 +77,7 @@ func (a *api) watch(ctx context.Context, provider proxy.Provider, publisher conf
 	if !a.waitForAccess(ctx) {
 		return
 	}
+	a.watching.Store(true)
 	nodeInformers := a.informers("", fields.OneTermEqualSelector(metav1.ObjectNameField, a.nodeName).String())
 	nodes := nodeInformers.Core().V1().Nodes()
 	config.NewNodeTopologyConfig(ctx, nodes, 0).RegisterEventHandler(provider)

@@ -50,7 +50,7 @@ func run(ctx context.Context, opts *options) error {
 	if err := publish.CheckPrivilege(opts.published); err != nil {
 		return err
 	}
-	api, err := newAPI(opts)
+	api, err := newAPI(logger, opts)
 	if err != nil {
 		return err
 	}
