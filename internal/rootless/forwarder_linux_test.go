@@ -1,0 +1,99 @@
+package rootless
+
+import (
+	"context"
+	"net"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/go-logr/logr"
+	"github.com/rootless-containers/rootlesskit/v3/pkg/port"
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
+)
+
+// table stands for RootlessKit, which the e2e suite runs. Here the moment of
+// each pass can be chosen.
+type table struct {
+	mappings []port.Status
+	lastID   int
+}
+
+func (t *table) AddPort(_ context.Context, spec port.Spec) (*port.Status, error) {
+	t.lastID++
+	t.mappings = append(t.mappings, port.Status{ID: t.lastID, Spec: spec})
+	return &t.mappings[len(t.mappings)-1], nil
+}
+
+func (t *table) ListPorts(context.Context) ([]port.Status, error) {
+	return slices.Clone(t.mappings), nil
+}
+
+func (t *table) RemovePort(_ context.Context, id int) error {
+	t.mappings = slices.DeleteFunc(t.mappings, func(m port.Status) bool { return m.ID == id })
+	return nil
+}
+
+func TestInheritedMappingLastsUntilItsPortIsAbandoned(t *testing.T) {
+	// The port is in one of these states at each pass.
+	const theirs, free, mine = "theirs", "free", "mine"
+	for name, test := range map[string]struct {
+		passes []string
+		kept   bool
+	}{
+		"the old pod holds the port":    {[]string{theirs, theirs, theirs, theirs, theirs}, true},
+		"a pass falls in the hand-over": {[]string{theirs, free, free, mine}, true},
+		"the port is free now and then": {[]string{free, free, theirs, free, free}, true},
+		"nobody takes the port":         {[]string{theirs, free, free, free, free}, false},
+		"its Service goes":              {[]string{mine, free}, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				holder := listen(t, "127.0.0.1:0")
+				socket := socketAt(holder.Addr().String(), v1.ProtocolTCP)
+				ports := &table{}
+				_, _ = ports.AddPort(t.Context(), specFor(socket))
+				f := New(logr.Discard(), "")
+				for _, state := range test.passes {
+					_ = holder.Close()
+					if state != free {
+						holder = listen(t, socket.Address.String())
+					}
+					sockets := map[string][]localhostproxy.Socket{mine: {socket}}[state]
+					if err := f.reconcile(t.Context(), ports, sockets); err != nil {
+						t.Fatal(err)
+					}
+					time.Sleep(interval)
+				}
+				// A mapping that was made anew has cut its connections.
+				if (len(ports.mappings) == 1) != test.kept || ports.lastID != 1 {
+					t.Errorf("the mappings are %+v; want the first kept: %t", ports.mappings, test.kept)
+				}
+			})
+		})
+	}
+}
+
+func TestOnlyLoopbackSocketsArePublished(t *testing.T) {
+	loopback, outward := socketAt("127.0.0.1:30080", v1.ProtocolUDP), socketAt("192.0.2.1:80", v1.ProtocolTCP)
+	ports := &table{}
+	if err := New(logr.Discard(), "").reconcile(t.Context(), ports, []localhostproxy.Socket{loopback, outward}); err != nil {
+		t.Fatal(err)
+	}
+	if want := []port.Status{{ID: 1, Spec: specFor(loopback)}}; !slices.Equal(ports.mappings, want) {
+		t.Errorf("the mappings are %+v, want %+v", ports.mappings, want)
+	}
+}
+
+func listen(t *testing.T, address string) net.Listener {
+	t.Helper()
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = listener.Close() })
+	return listener
+}
