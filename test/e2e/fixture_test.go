@@ -171,6 +171,16 @@ func (f *fixture) metric(ctx context.Context, name string, labels ...string) fun
 	}
 }
 
+// comparableAddrs returns all of a Service's loopback addresses, but only the
+// first for another kind of kube-proxy: one that lacks ::1 should fail the specs
+// about ::1, and not the rest.
+func (f *fixture) comparableAddrs(s *service) []netip.AddrPort {
+	if hasOurGates() {
+		return s.addrs()
+	}
+	return s.addrs()[:1]
+}
+
 // settle waits until loopback reflects every change made so far to Services and
 // hand-written EndpointSlices. Watches keep their order, so it has once a newer
 // Service answers.
@@ -181,12 +191,7 @@ func (f *fixture) settle(ctx context.Context) {
 	}
 	s := f.addService(ctx)
 	s.setEndpoints(ctx, f.marker.endpoint())
-	// Stock iptables mode has no ::1 to wait for.
-	addrs := s.addrs()
-	if *kubeProxyArgs != bothGatesOn {
-		addrs = addrs[:1]
-	}
-	for _, addr := range addrs {
+	for _, addr := range f.comparableAddrs(s) {
 		Eventually(f.asking(ctx, "tcp", addr)).Should(Equal(f.marker.Name), "waiting for a new Service at %s", addr)
 	}
 	s.delete(ctx)

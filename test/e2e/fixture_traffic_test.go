@@ -189,6 +189,12 @@ func (f *fixture) answers(ctx context.Context, network string, addr netip.AddrPo
 func (f *fixture) expectPool(ctx context.Context, network string, addr netip.AddrPort, pool ...*backend) {
 	GinkgoHelper()
 	f.settle(ctx)
+	f.awaitPool(ctx, network, addr, pool...)
+}
+
+// awaitPool is expectPool where no earlier state could be mistaken for the pool.
+func (f *fixture) awaitPool(ctx context.Context, network string, addr netip.AddrPort, pool ...*backend) {
+	GinkgoHelper()
 	want := sets.New[string]()
 	for _, b := range pool {
 		want.Insert(b.Name)

@@ -34,8 +34,10 @@ const (
 )
 
 var (
-	allModes  = []string{nftables, iptables, ipvs}
-	allStacks = []cluster.Stack{cluster.IPv4Only, cluster.IPv6Only, cluster.DualStack}
+	allModes = []string{nftables, iptables, ipvs}
+	// nativeModes run on any kernel, and so at full speed.
+	nativeModes = []string{nftables, iptables}
+	allStacks   = []cluster.Stack{cluster.IPv4Only, cluster.IPv6Only, cluster.DualStack}
 
 	// own marks specs about this project's gates, metrics, logs and add-on. The
 	// others are about behaviour that any kube-proxy could have.
@@ -68,12 +70,15 @@ func TestE2E(t *testing.T) {
 	if suite.LabelFilter == "" {
 		t.Fatal("choose a mode with -ginkgo.label-filter, or run: make conformance")
 	}
-	if *kubeProxyArgs != bothGatesOn {
+	if !hasOurGates() {
 		suite.LabelFilter = fmt.Sprintf("(%s) && !%s", suite.LabelFilter, ownLabel)
 	}
 	reporter.SilenceSkips = true
 	RunSpecs(t, "Localhost NodePorts", Label("Feature:"+mainGate), suite, reporter)
 }
+
+// hasOurGates is false when the suite is pointed at another kind of kube-proxy.
+func hasOurGates() bool { return *kubeProxyArgs == bothGatesOn }
 
 // A spec with no mode would never run.
 var _ = ReportAfterSuite("every spec has one mode", func(report Report) {
