@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -28,6 +29,15 @@ func (f *fixture) keep(c net.Conn, err error) net.Conn {
 
 func (f *fixture) dial(addr netip.AddrPort) *net.TCPConn {
 	return f.keep(f.dialer.Dial("tcp", addr.String())).(*net.TCPConn)
+}
+
+// setClientBuffer fixes the receive buffer of later clients before they connect.
+func (f *fixture) setClientBuffer(size int) {
+	f.dialer.Control = func(_, _ string, raw syscall.RawConn) error {
+		var err error
+		controlErr := raw.Control(func(fd uintptr) { err = setOption(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUF, size) })
+		return errors.Join(controlErr, err)
+	}
 }
 
 func (f *fixture) dialUDP(addr netip.AddrPort) *net.UDPConn {

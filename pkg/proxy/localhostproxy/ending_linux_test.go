@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"os"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -49,9 +48,7 @@ func (f *fixture) slowClient(narrow bool) (client, server *net.TCPConn, body []b
 	} else {
 		sysctl(f.t, "net.ipv4.tcp_wmem", "4096 4194304 4194304")
 	}
-	f.dialer.Control = func(_, _ string, raw syscall.RawConn) error {
-		return raw.Control(func(fd uintptr) { _ = setOption(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUF, 128<<10) })
-	}
+	f.setClientBuffer(128 << 10)
 	client, server = f.pair()
 	body = randomBytes(1 << 20)
 	send(f.t, server, body)
@@ -228,6 +225,14 @@ func TestResetWaitsOnlySoLongForAReader(t *testing.T) {
 		_, err := io.Copy(io.Discard, client)
 		wantError(t, "the end of the stream", err, unix.ECONNRESET)
 	})
+}
+
+func TestResetWaitsForNobodyOnceTheReaderHasGoneToo(t *testing.T) {
+	f := start(t, func(s *settings) { s.resetGrace = never })
+	client, server, _ := f.slowClient(true)
+	abort(t, server)
+	abort(t, client)
+	f.wantMetric("active_connections", 0)
 }
 
 func TestResetAfterAHalfCloseIsPassedOn(t *testing.T) {

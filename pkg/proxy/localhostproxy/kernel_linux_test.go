@@ -149,10 +149,10 @@ func wantIdle(t testing.TB) {
 		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 	}
 	eventually(t, "the process is idle", func() bool {
-		const spell = 150 * time.Millisecond
+		const spell = 250 * time.Millisecond
 		before := used()
 		time.Sleep(spell)
-		return used()-before < spell/20
+		return used()-before < spell/50
 	})
 }
 

@@ -107,6 +107,8 @@ func TestConnectionLimitLeavesRoomAndStaysQuiet(t *testing.T) {
 			t.Errorf("%d ports are bound, and %d descriptors left", bound, reserve)
 		}
 		wantMentions(t, await(t, "a warning", f.recorder.Events), "Warning", "RLIMIT_NOFILE")
+		// Now not even the client's own socket fits.
+		f.wantReset(addr)
 
 		for _, fd := range clients {
 			check(t, errors.Join(unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}), unix.Close(fd)))

@@ -2,7 +2,9 @@ package localhostproxy
 
 import (
 	"net"
+	"net/netip"
 	"testing"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	discovery "k8s.io/api/discovery/v1"
@@ -109,6 +111,21 @@ func TestAffinityIsPerClientAndEndsWhenTheEndpointLeaves(t *testing.T) {
 	wantEqual(t, "after its own has left", tally{"a": 5}, f.survey(addr, 5))
 	f.set(service, a, b)
 	wantEqual(t, "after its own is back", tally{"a": 5}, f.survey(addr, 5))
+}
+
+func TestAffinityLastsAsLongAsTheServiceSays(t *testing.T) {
+	alone(t, func() {
+		f := start(t, withUDP, withoutRivals)
+		a, b := f.pod("a"), f.pod("b")
+		brief := f.service(overBoth, sticky)
+		*brief.Spec.SessionAffinityConfig.ClientIP.TimeoutSeconds = 1
+		briefAddr, lastingAddr := f.set(brief, a, b), f.set(f.service(overBoth, sticky), a, b)
+		answers := func(addr netip.AddrPort) []string { return []string{f.who(addr), f.whoUDP(f.dialUDP(addr))} }
+		wantEqual(t, "first answers", []string{"a", "a", "a", "a"}, append(answers(briefAddr), answers(lastingAddr)...))
+		time.Sleep(time.Second + holdTime)
+		wantEqual(t, "answers after the timeout", []string{"b", "b"}, answers(briefAddr))
+		wantEqual(t, "answers within the timeout", []string{"a", "a"}, answers(lastingAddr))
+	})
 }
 
 func TestParallelFirstConnectionsShareAnEndpoint(t *testing.T) {

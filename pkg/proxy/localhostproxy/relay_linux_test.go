@@ -46,6 +46,23 @@ func TestBulkStreamsArriveIntact(t *testing.T) {
 	}
 }
 
+func TestBytesThatDoNotFitSurviveOtherConnectionsTraffic(t *testing.T) {
+	f := start(t)
+	otherClient, otherServer := f.pair()
+	sysctl(t, "net.ipv4.tcp_wmem", "4096 4096 4096")
+	f.setClientBuffer(4096)
+	client, server := f.pair()
+	check(t, server.SetWriteBuffer(128<<10))
+
+	data := randomBytes(48 << 10)
+	resume := f.pause()
+	send(t, server, data)
+	awaitAcknowledged(t, server)
+	resume()
+	f.transfer(otherServer, otherClient, randomBytes(256<<10))
+	wantBytes(t, client, data)
+}
+
 func TestUrgentBytesNeitherEndNorStallAStream(t *testing.T) {
 	inBothDirections(t, func(t *testing.T, orient orientation) {
 		sysctl(t, "net.ipv4.tcp_rmem", "4096 4194304 4194304")

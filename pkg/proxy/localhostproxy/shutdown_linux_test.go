@@ -3,6 +3,7 @@ package localhostproxy
 import (
 	"context"
 	"io"
+	"net"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -72,13 +73,17 @@ func TestShutdownWaitsForClientsThatAreNotAcceptedYet(t *testing.T) {
 	addr := f.set(f.service(), f.pod("a"))
 	resume := f.pause()
 	done := f.background(func() { Shutdown(t.Context(), f.proxy) })
-	client := f.dial(addr)
+	var clients [60]*net.TCPConn
+	for i := range clients {
+		clients[i] = f.dial(addr)
+	}
 	resume()
 	f.awaitDraining()
-	name, err := readGreeting(client)
-	check(t, err)
-	wantEqual(t, "answer", "a", name)
-	halfClose(t, client, client)
+	for _, client := range clients {
+		_, err := readGreeting(client)
+		check(t, err)
+		halfClose(t, client, client)
+	}
 	await(t, "the shutdown", done)
 }
 
