@@ -39,6 +39,9 @@ func (p part) String() string { return p.name }
 
 var allParts = []part{
 	{"traffic", (*bench).traffic},
+	{"idle", (*bench).idle},
+	{"stalled", (*bench).stalled},
+	{"scale", (*bench).scaling},
 }
 
 func main() {

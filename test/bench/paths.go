@@ -85,6 +85,9 @@ type daemonConfig struct {
 	StreamModule string
 }
 
+// MaxConnections leaves some descriptors for pipes and listeners.
+func (c daemonConfig) MaxConnections() int { return (c.MaxFiles - 1024) / 2 }
+
 func haproxy(config daemonConfig) (cluster.Command, error) {
 	file := filepath.Join(config.Dir, "haproxy.cfg")
 	return cluster.Command{Path: "haproxy", Args: []string{"-db", "-f", file}}, render(file, config)

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"fmt"
+
 	"github.com/prometheus/procfs"
 
 	"github.com/localhostproxy/localhostproxy/test/cluster"
@@ -23,4 +25,45 @@ func processGroup(leader *cluster.Process) ([]int, error) {
 		}
 	}
 	return pids, nil
+}
+
+// footprint is what a proxy holds, with its workers.
+type footprint struct {
+	descriptors int
+	resident    int
+}
+
+func footprintOf(leader *cluster.Process) (footprint, error) {
+	var total footprint
+	pids, err := processGroup(leader)
+	if err != nil {
+		return total, err
+	}
+	if len(pids) == 0 {
+		return total, fmt.Errorf("%s has ended. Its log:\n%s", leader, leader.Log())
+	}
+	for _, pid := range pids {
+		process, err := procfs.NewProc(pid)
+		if err != nil {
+			return total, err
+		}
+		descriptors, err := process.FileDescriptorsLen()
+		if err != nil {
+			return total, err
+		}
+		// Unlike the counters in /proc/PID/status, this is exact.
+		memory, err := process.ProcSMapsRollup()
+		if err != nil {
+			return total, err
+		}
+		total.descriptors += descriptors
+		total.resident += int(memory.Rss)
+	}
+	return total, nil
+}
+
+// growth returns the descriptors and KiB that each of some connections added.
+func (f footprint) growth(before footprint, connections int) (descriptors, kib float64) {
+	n := float64(connections)
+	return float64(f.descriptors-before.descriptors) / n, float64(f.resident-before.resident) / 1024 / n
 }

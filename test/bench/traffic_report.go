@@ -7,12 +7,16 @@ import (
 	"github.com/localhostproxy/localhostproxy/test/bench/load"
 )
 
-func (c comparison) values(p path, of func(load.Result) float64) []float64 {
+func each(runs []load.Result, of func(load.Result) float64) []float64 {
 	var values []float64
-	for _, run := range c.runs[p.name] {
+	for _, run := range runs {
 		values = append(values, of(run))
 	}
 	return values
+}
+
+func (c comparison) values(p path, of func(load.Result) float64) []float64 {
+	return each(c.runs[p.name], of)
 }
 
 func (c comparison) median(p path, of func(load.Result) float64) float64 {
