@@ -82,9 +82,19 @@ func run(ctx context.Context, opts *options) error {
 		},
 	})
 
+	signalled, stopCatching := signal.NotifyContext(ctx, syscall.SIGTERM, syscall.SIGINT)
+	defer stopCatching()
+	serving, fail := context.WithCancelCause(signalled)
+	defer fail(nil)
+
 	probes, err := serveProbes(opts.probeSocket, map[string]func() error{
 		// Ready does not wait for the ports: the old pod keeps them until we are.
-		"ready": func() error { return api.whyNotSynced(provider.Synced()) },
+		"ready": func() error {
+			if serving.Err() != nil {
+				return errors.New("draining")
+			}
+			return api.whyNotSynced(provider.Synced())
+		},
 		// This returns only if the data path's loop turns.
 		"live": func() error { ps.Sockets(); return nil },
 	})
@@ -93,10 +103,6 @@ func run(ctx context.Context, opts *options) error {
 	}
 	defer probes.close()
 
-	signalled, stopCatching := signal.NotifyContext(ctx, syscall.SIGTERM, syscall.SIGINT)
-	defer stopCatching()
-	serving, fail := context.WithCancelCause(signalled)
-	defer fail(nil)
 	var workers sync.WaitGroup
 	workers.Go(func() { provider.Run(serving) })
 	workers.Go(func() { publisher.Run(serving) })
