@@ -10,7 +10,8 @@ for arch in $ARCHES; do
   build_static "$arch" localhost-nodeport-proxy
   programs+=("$arch=$STATIC/$arch/localhost-nodeport-proxy")
 done
-GOWORK=off go -C hack/tools run ./image -layout="$STAGE" -version="$VERSION" -created="$SOURCE_DATE_EPOCH" "${programs[@]}"
+build_binaries image-builder
+image-builder -layout="$STAGE" -version="$VERSION" -created="$SOURCE_DATE_EPOCH" "${programs[@]}"
 
 mkdir -p "$RELEASE"
 pack "$STAGE" oci-layout index.json blobs >"$RELEASE/localhost-nodeport-proxy_${VERSION}_oci.tar"

@@ -2,8 +2,8 @@
 # shellcheck shell=bash
 
 # What the suite needs beyond the cluster itself.
-E2E_PACKAGES=(conntrack curl docker-registry containerd dnsmasq-base bind9-dnsutils)
-E2E_BINARIES=(kube-proxy kube-proxy-stock localhost-nodeport-proxy)
+E2E_PACKAGES=(conntrack curl docker-registry containerd dnsmasq-base bind9-dnsutils runc uidmap git)
+E2E_BINARIES=(kube-proxy kube-proxy-stock localhost-nodeport-proxy rootlesskit image-builder)
 
 # shellcheck source=hack/lib-guest.sh
 source hack/lib-guest.sh

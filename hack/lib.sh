@@ -43,6 +43,8 @@ package_of() {
     kube-proxy | localhost-nodeport-proxy) echo "./cmd/$1" ;;
     kube-proxy-stock) echo k8s.io/kubernetes/cmd/kube-proxy ;;
     kube-apiserver | kubectl) echo "k8s.io/kubernetes/cmd/$1" ;;
+    rootlesskit) echo github.com/rootless-containers/rootlesskit/v3/cmd/rootlesskit ;;
+    image-builder) echo ./image ;;
     control-plane) echo ./test/cluster/controlplane ;;
     */*) echo "$1" ;;
     *) die "unknown binary '$1': give a name from package_of in hack/lib.sh, or a Go package" ;;
@@ -52,14 +54,16 @@ package_of() {
 # build_binaries NAME...: brings each up to date in $BIN. A Go package in place
 # of a name gives a binary named for its last element.
 build_binaries() {
-  local name package
+  local name package go
   mkdir -p "$BIN" "$OUTPUT/locks"
   for name in "$@"; do
     package=$(package_of "$name")
     name=${name##*/}
     [[ -e $BIN/$name ]] || say "Building $name (minutes, if Go has yet to compile Kubernetes; later runs reuse it)"
     # Leaving out DWARF halves the time to link.
-    flock "$OUTPUT/locks/$name" go build -ldflags "-w $(version_ldflags)" -o "$BIN/$name" "$package"
+    go=(go)
+    [[ $name != rootlesskit && $name != image-builder ]] || go=(env GOWORK=off go -C hack/tools)
+    flock "$OUTPUT/locks/$name" "${go[@]}" build -ldflags "-w $(version_ldflags)" -o "$BIN/$name" "$package"
   done
 }
 

@@ -34,6 +34,8 @@ stage_cluster() {
 
 stage_e2e() {
   need_e2e
+  # The specs that try the packages would otherwise compile while others run.
+  (VERSION=v0.0.0-test && source hack/lib-release.sh && build_static "$(go env GOHOSTARCH)" kube-proxy localhost-nodeport-proxy)
   run_e2e "${MODES[*]}"
 }
 
