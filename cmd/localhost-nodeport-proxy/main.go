@@ -5,6 +5,7 @@
 package main
 
 import (
+	"fmt"
 	"os"
 
 	"k8s.io/component-base/cli"
@@ -13,5 +14,9 @@ import (
 )
 
 func main() {
-	os.Exit(cli.Run(addon.NewCommand()))
+	// The kubelet quotes a probe's output, so it should be a plain sentence.
+	if err := cli.RunNoErrOutput(addon.NewCommand()); err != nil {
+		fmt.Fprintln(os.Stderr, "Error:", err)
+		os.Exit(1)
+	}
 }
