@@ -18,6 +18,7 @@ done
 options=trans=virtio,version=9p2000.L,msize=512000
 mount -t 9p -o "$options,ro,cache=loose" root /host
 mount -t 9p -o "$options" junit "/host$junit"
+mount -t 9p -o "$options,ro" outer "/host$outer"
 mount -t proc proc /host/proc
 mount -t sysfs sys /host/sys
 mount -t devtmpfs dev /host/dev
@@ -32,7 +33,12 @@ LD_LIBRARY_PATH=$libraries exec /bin/chroot /host "$modprobe" --dirname "$kernel
 END
 chmod +x /bin/load-module
 echo /bin/load-module >/proc/sys/kernel/modprobe
-load-module --all virtio_rng ip_vs ip_vs_rr dummy
+load-module --all virtio_rng virtio_net ip_vs ip_vs_rr dummy
+
+hostname guest
+ip link set lo up
+ip link set eth0 up
+ip address add 10.0.2.15/24 dev eth0
 
 cp /command /host/run/command
 status=0

@@ -23,6 +23,7 @@ with_ipvs() {
 need_guest() {
   [[ $(uname -m) == x86_64 ]] && has_apt && need_packages qemu-system-x86 busybox-static kmod || return
   [[ -e $GUEST/kernel ]] || with_apt fetch_kernel || return
+  build_binaries control-plane kube-apiserver ./test/cluster/withcontrolplane || exit
   (flock 9 && choose_accelerator) 9>"$GUEST/lock"
 }
 
@@ -44,7 +45,7 @@ choose_accelerator() {
   local choice
   choice=$(accelerator_file)
   [[ ! -e $choice ]] || return 0
-  if [[ -w /dev/kvm ]] && boot_guest kvm 15 true </dev/null &>/dev/null; then
+  if [[ -w /dev/kvm ]] && boot_guest kvm 30 true </dev/null &>/dev/null; then
     echo kvm >"$choice"
   else
     say "KVM does not work here, so the guest is emulated, and slow"
@@ -54,8 +55,9 @@ choose_accelerator() {
 
 accelerator_file() { echo "$GUEST/accelerator-$(</proc/sys/kernel/random/boot_id)"; }
 
-# in_guest COMMAND...: runs the command as root in a guest that has no network
-# and sees this machine's files read-only. Call need_guest first.
+# in_guest COMMAND...: runs the command as root in a guest that sees this
+# machine's files read-only. Its network reaches only a fresh control plane, which
+# test/cluster uses in place of emulating one. Call need_guest first.
 in_guest() { boot_guest "$(<"$(accelerator_file)")" 0 "$@"; }
 
 # boot_guest ACCELERATOR SECONDS COMMAND...: 0 seconds means no limit.
@@ -64,7 +66,7 @@ boot_guest() (
   shift 2
   work=$(mktemp -d "$GUEST/run.XXXXXX")
   trap 'rm -rf "$work"' EXIT
-  mkdir -p "$JUNIT"
+  mkdir -p "$JUNIT" "$GUEST/outer"
   [[ -t 0 && -t 1 ]] && terminal=true
   write_initramfs "$work" "$terminal" "$@" || return
   # Newer models advertise copy instructions that are slow to emulate.
@@ -72,19 +74,21 @@ boot_guest() (
 
   local qemu=(
     qemu-system-x86_64 -accel "$accelerator" -cpu "$cpu" -smp 2 -m 4G
-    -nodefaults -display none -nic none -no-reboot -device virtio-rng-pci
+    -nodefaults -display none -no-reboot -device virtio-rng-pci
+    -netdev "user,id=outer,ipv6=off" -device "virtio-net-pci,netdev=outer,romfile="
     -L "$DEBIAN_ROOT/usr/share/qemu" -L "$DEBIAN_ROOT/usr/share/seabios"
     -kernel "$GUEST"/kernel/boot/vmlinuz-* -initrd "$work/initramfs"
     -append "console=ttyS0 quiet panic=-1 mitigations=off nokaslr init_on_alloc=0 cryptomgr.notests no_timer_check"
     -virtfs "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap"
     -virtfs "local,path=$JUNIT,mount_tag=junit,security_model=none"
+    -virtfs "local,path=/run/cluster,mount_tag=outer,security_model=none,readonly=on"
     -chardev "stdio,id=stdio,signal=off"
     -serial "file:$work/console" -serial chardev:stdio -serial "file:$work/status"
   )
   local modules=$DEBIAN_ROOT/usr/lib/x86_64-linux-gnu/qemu
   [[ ! -d $modules ]] || export QEMU_MODULE_DIR=$modules
   # QEMU dies with this shell, however that ends.
-  qemu=(setpriv --pdeathsig KILL timeout --foreground --signal KILL "$limit" setpriv --pdeathsig KILL "${qemu[@]}")
+  qemu=(setpriv --pdeathsig KILL withcontrolplane timeout --foreground --signal KILL "$limit" "${qemu[@]}")
   if $terminal; then
     "${qemu[@]}" || true
   else
@@ -120,10 +124,11 @@ write_initramfs() {
       [[ ! -v $name ]] || printf 'export %s=%q\n' "$name" "${!name}"
     done
     echo "export LOCALHOSTPROXY_GUEST=1 HOME=/run TMPDIR=/run"
+    printf 'export LOCALHOSTPROXY_OUTER_STATE=%q\n' "$GUEST/outer"
     printf 'cd %q && exec' "$PWD"
     printf ' %q' "$@"
   } >"$tree/command"
-  printf '%s=%q\n' junit "$JUNIT" kernel "$GUEST/kernel" modprobe "$(command -v modprobe)" \
+  printf '%s=%q\n' junit "$JUNIT" outer "$GUEST/outer" kernel "$GUEST/kernel" modprobe "$(command -v modprobe)" \
     libraries "$LD_LIBRARY_PATH" terminal "$terminal" >"$tree/settings"
   (cd "$tree" && find . | busybox cpio -o -H newc 2>/dev/null) >"$work/initramfs"
 }

@@ -1,12 +1,12 @@
 package cluster
 
 import (
-	"bytes"
 	"context"
-	"errors"
 	"fmt"
+	"sync"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
 )
 
 const (
@@ -14,62 +14,64 @@ const (
 	etcdAddress   = "127.0.0.1:2379"
 )
 
-func (c *Cluster) startControlPlane(ctx context.Context) (err error) {
-	gateway := c.network.gateway
-	c.controlPlane, err = gateway.Start(Command{Path: "control-plane", Args: []string{
+// localControlPlane runs its programs on the gateway.
+type localControlPlane struct {
+	gateway *Host
+	client  kubernetes.Interface
+	helper  *Process // etcd and the EndpointSlice controller.
+
+	mu        sync.Mutex
+	apiServer *Process
+}
+
+func (l *localControlPlane) startHelper(ctx context.Context, kubeconfig string) (err error) {
+	l.helper, err = l.gateway.Start(Command{Path: "control-plane", Args: []string{
 		"-data-dir=" + stateDir + "/etcd",
 		"-etcd-address=" + etcdAddress,
-		"-kubeconfig=" + c.Kubeconfig,
+		"-kubeconfig=" + kubeconfig,
 	}})
 	if err != nil {
 		return err
 	}
-	err = c.controlPlane.Await(ctx, func(ctx context.Context) error {
-		conn, err := gateway.Dial(ctx, "tcp", etcdAddress)
+	return l.helper.Await(ctx, func(ctx context.Context) error {
+		conn, err := l.gateway.Dial(ctx, "tcp", etcdAddress)
 		if err != nil {
 			return err
 		}
 		return conn.Close()
 	})
-	if err != nil {
-		return err
-	}
-	return c.StartAPIServer(ctx)
 }
 
-// StartAPIServer starts the API server again after [Cluster.StopAPIServer],
-// over the same data, and waits until it is ready. Its clients, the
-// EndpointSlice controller among them, return when their own back-off ends.
-func (c *Cluster) StartAPIServer(ctx context.Context) error {
-	apiServer, err := c.launchAPIServer()
+func (l *localControlPlane) startAPIServer(ctx context.Context) error {
+	apiServer, err := l.launchAPIServer()
 	if err != nil {
 		return err
 	}
 	return apiServer.Await(ctx, func(ctx context.Context) error {
-		if err := c.Client.Discovery().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error(); err != nil {
+		if err := l.client.Discovery().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error(); err != nil {
 			return err
 		}
 		// It exists once the default Namespace and the Service ranges do.
-		_, err := c.Client.CoreV1().Services(metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{})
+		_, err := l.client.CoreV1().Services(metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{})
 		return err
 	})
 }
 
-func (c *Cluster) launchAPIServer() (*Process, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.apiServer != nil {
+func (l *localControlPlane) launchAPIServer() (*Process, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.apiServer != nil {
 		select {
-		case <-c.apiServer.Done():
+		case <-l.apiServer.Done():
 		default:
-			return nil, errors.New("the API server is already running")
+			return nil, errAPIServerRunning
 		}
 	}
-	apiServer, err := c.network.gateway.Start(Command{Path: "kube-apiserver", Args: []string{
+	apiServer, err := l.gateway.Start(Command{Path: "kube-apiserver", Args: []string{
 		"--etcd-servers=http://" + etcdAddress,
 		"--bind-address=::",
 		fmt.Sprintf("--secure-port=%d", apiServerPort),
-		"--advertise-address=" + c.network.gateway.IPv4().String(),
+		"--advertise-address=" + l.gateway.IPv4().String(),
 		"--endpoint-reconciler-type=none",
 		"--tls-cert-file=" + servingCertFile,
 		"--tls-private-key-file=" + servingKeyFile,
@@ -87,31 +89,18 @@ func (c *Cluster) launchAPIServer() (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.apiServer = apiServer
+	l.apiServer = apiServer
 	return apiServer, nil
 }
 
-// StopAPIServer kills the API server, as a crash would.
-func (c *Cluster) StopAPIServer() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.apiServer.Kill()
+func (l *localControlPlane) stopAPIServer() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.apiServer.Kill()
 }
 
-// APIServerMetrics scrapes the API server. Open watches are in
-// apiserver_longrunning_requests, with verb=WATCH.
-func (c *Cluster) APIServerMetrics(ctx context.Context) (Metrics, error) {
-	text, err := c.Client.Discovery().RESTClient().Get().AbsPath("/metrics").DoRaw(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("scraping the API server: %w", err)
-	}
-	return parseMetrics(bytes.NewReader(text))
-}
-
-// ControlPlane returns, for their logs, the latest API server and the process
-// that holds etcd and the EndpointSlice controller.
-func (c *Cluster) ControlPlane() []*Process {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return []*Process{c.apiServer, c.controlPlane}
+func (l *localControlPlane) logs() []Log {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return []Log{l.apiServer, l.helper}
 }

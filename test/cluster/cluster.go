@@ -1,10 +1,11 @@
 package cluster
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"sync"
+	"os"
 
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
@@ -23,11 +24,17 @@ type Cluster struct {
 
 	network      *network
 	credentials  *credentials
-	controlPlane *Process
-
-	mu        sync.Mutex
-	apiServer *Process
+	controlPlane controlPlane
 }
+
+// controlPlane hides whether the API server runs here or outside the guest.
+type controlPlane interface {
+	startAPIServer(context.Context) error
+	stopAPIServer()
+	logs() []Log
+}
+
+var errAPIServerRunning = errors.New("the API server is already running")
 
 // Start starts the control plane, with no nodes, and waits until it is ready. A
 // process can start one cluster, after [Isolate]. ctx bounds only the start.
@@ -40,24 +47,67 @@ func Start(ctx context.Context) (*Cluster, error) {
 	if c.network, err = newNetwork(); err != nil {
 		return nil, fmt.Errorf("making the cluster's network: %w", err)
 	}
-	if c.credentials, err = newCredentials(); err != nil {
-		return nil, fmt.Errorf("making the cluster's credentials: %w", err)
+	if dir := os.Getenv(outerStateEnv); dir != "" {
+		outer := &outerControlPlane{stateDir: dir}
+		if err := c.connect(outer.credentials); err != nil {
+			return nil, err
+		}
+		c.controlPlane = outer
+	} else {
+		if err := c.connect(newCredentials); err != nil {
+			return nil, err
+		}
+		local := &localControlPlane{gateway: c.network.gateway, client: c.Client}
+		if err := local.startHelper(ctx, c.Kubeconfig); err != nil {
+			return nil, err
+		}
+		c.controlPlane = local
 	}
-	if c.Kubeconfig, err = c.WriteKubeconfig(DualStack, c.credentials.adminToken); err != nil {
-		return nil, err
-	}
-	if c.Config, err = clientcmd.BuildConfigFromFlags("", c.Kubeconfig); err != nil {
-		return nil, err
-	}
-	c.Config.QPS = -1
-	if c.Client, err = kubernetes.NewForConfig(c.Config); err != nil {
-		return nil, err
-	}
-	if err := c.startControlPlane(ctx); err != nil {
+	if err := c.StartAPIServer(ctx); err != nil {
 		return nil, err
 	}
 	return c, nil
 }
+
+// connect makes the administrator's client.
+func (c *Cluster) connect(getCredentials func() (*credentials, error)) (err error) {
+	if c.credentials, err = getCredentials(); err != nil {
+		return fmt.Errorf("getting the cluster's credentials: %w", err)
+	}
+	if c.Kubeconfig, err = c.WriteKubeconfig(DualStack, c.credentials.adminToken); err != nil {
+		return err
+	}
+	if c.Config, err = clientcmd.BuildConfigFromFlags("", c.Kubeconfig); err != nil {
+		return err
+	}
+	c.Config.QPS = -1
+	c.Client, err = kubernetes.NewForConfig(c.Config)
+	return err
+}
+
+// StopAPIServer kills the API server, as a crash would.
+func (c *Cluster) StopAPIServer() { c.controlPlane.stopAPIServer() }
+
+// StartAPIServer starts the API server again after [Cluster.StopAPIServer],
+// over the same data, and waits until it is ready. Its clients, the
+// EndpointSlice controller among them, return when their own back-off ends.
+func (c *Cluster) StartAPIServer(ctx context.Context) error {
+	return c.controlPlane.startAPIServer(ctx)
+}
+
+// APIServerMetrics scrapes the API server. Open watches are in
+// apiserver_longrunning_requests, with verb=WATCH.
+func (c *Cluster) APIServerMetrics(ctx context.Context) (Metrics, error) {
+	text, err := c.Client.Discovery().RESTClient().Get().AbsPath("/metrics").DoRaw(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("scraping the API server: %w", err)
+	}
+	return parseMetrics(bytes.NewReader(text))
+}
+
+// ControlPlane returns the logs of the latest API server, and of etcd with the
+// EndpointSlice controller.
+func (c *Cluster) ControlPlane() []Log { return c.controlPlane.logs() }
 
 // AddHost adds a neighbour: a host on the nodes' network that is not a node.
 func (c *Cluster) AddHost(ctx context.Context, name string, stack Stack) (*Host, error) {

@@ -7,12 +7,12 @@
 // pods and neighbouring hosts are network namespaces, and every one of them is
 // a [Host] in which a test can listen, dial and run programs.
 //
-//	           gateway: this process, the API server
-//	                         |
-//	     +-------------------+-------------------+    172.18.0.0/16, fd00:18::/64
-//	   Node                Node              neighbour
-//	   |  |                 |
-//	 Pod  Pod              Pod                        10.128.0.0/9, fd00:128::/48
+//	          gateway: this process, the API server
+//	                        |
+//	    +-------------------+-------------------+    172.18.0.0/16, fd00:18::/64
+//	  Node                Node              neighbour
+//	  |  |                 |
+//	Pod  Pod              Pod                        10.128.0.0/9, fd00:128::/48
 //
 // The gateway forwards nothing, so packets to an address that no host has are
 // dropped silently, unless it is on the nodes' own network.

@@ -40,7 +40,7 @@ func Isolate() {
 		}
 		os.Exit(status)
 	}
-	if err := errors.Join(os.Unsetenv(isolatedEnv), furnish()); err != nil {
+	if err := errors.Join(os.Unsetenv(isolatedEnv), findGuestNetwork(), furnish()); err != nil {
 		fmt.Fprintf(os.Stderr, "Cannot set up the cluster's namespaces: %v\nRun as root, or allow unprivileged user namespaces to mount.\n", err)
 		os.Exit(1)
 	}

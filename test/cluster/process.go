@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-	"k8s.io/apimachinery/pkg/util/wait"
 )
 
 // startTimeout is generous because an emulated guest is slow.
@@ -35,10 +34,9 @@ type Command struct {
 
 // Process is a started [Command].
 type Process struct {
-	name    string
-	cmd     *exec.Cmd
-	logPath string
-	done    chan struct{}
+	logFile
+	cmd  *exec.Cmd
+	done chan struct{}
 }
 
 // Start starts a command inside the host. It runs until it ends, is stopped, or
@@ -54,7 +52,7 @@ func (h *Host) Start(c Command) (*Process, error) {
 	}
 	defer func() { _ = log.Close() }() // The child has its own copy.
 	cmd.Stdout, cmd.Stderr = log, log
-	p := &Process{name: filepath.Base(c.Path) + " on " + h.Name, cmd: cmd, logPath: log.Name(), done: make(chan struct{})}
+	p := &Process{logFile: logFile{name: filepath.Base(c.Path) + " on " + h.Name, path: log.Name()}, cmd: cmd, done: make(chan struct{})}
 	if err := h.Do(cmd.Start); err != nil {
 		return nil, fmt.Errorf("starting %s: %w", p.name, err)
 	}
@@ -83,7 +81,7 @@ func (h *Host) Run(ctx context.Context, path string, args ...string) (string, er
 	if err == nil && status != 0 {
 		err = fmt.Errorf("%s %q exited with status %d: %s", p.name, args, status, out)
 	}
-	return out, errors.Join(err, os.Remove(p.logPath))
+	return out, errors.Join(err, os.Remove(p.path))
 }
 
 func (c Command) prepare() (*exec.Cmd, error) {
@@ -125,23 +123,8 @@ func expose(path string) (string, error) {
 	return public, errors.Join(os.Chmod(dir, 0o755), os.WriteFile(public, nil, 0o755), unix.Mount(path, public, "", unix.MS_BIND, ""))
 }
 
-// String names the program and its host.
-func (p *Process) String() string { return p.name }
-
 // PID returns the process's number, which is valid in /proc.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
-
-// LogFile returns the path of the file that [Process.Log] reads.
-func (p *Process) LogFile() string { return p.logPath }
-
-// Log returns what the process has written so far, to standard output and error.
-func (p *Process) Log() string {
-	log, err := os.ReadFile(p.logPath)
-	if err != nil {
-		return fmt.Sprintf("cannot read the log of %s: %v", p.name, err)
-	}
-	return string(log)
-}
 
 // Signal sends a signal to the process.
 func (p *Process) Signal(signal os.Signal) error { return p.cmd.Process.Signal(signal) }
@@ -184,20 +167,25 @@ func (p *Process) Kill() {
 // Await calls ready until it returns nil. If the process or ctx ends first, or
 // five minutes pass, the error holds ready's last answer and the process's log.
 func (p *Process) Await(ctx context.Context, ready func(context.Context) error) error {
-	var notReady error
-	err := wait.PollUntilContextTimeout(ctx, 50*time.Millisecond, startTimeout, true, func(ctx context.Context) (bool, error) {
-		select {
-		case <-p.done:
-			return false, fmt.Errorf("it exited with status %d", exitStatus(p.cmd.ProcessState))
-		default:
-			notReady = ready(ctx)
-			return notReady == nil, nil
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
+	defer cancel()
+	for started := time.Now(); ; {
+		notReady := ready(ctx)
+		if notReady == nil {
+			return nil
 		}
-	})
-	if err != nil {
-		return fmt.Errorf("%s did not become ready: %w\nIts log:\n%s", p.name, errors.Join(err, notReady), p.Log())
+		var cause error
+		select {
+		// Asking often would take CPU from a process that is slow to start.
+		case <-time.After(20*time.Millisecond + min(time.Since(started)/10, time.Second)):
+			continue
+		case <-p.done:
+			cause = fmt.Errorf("it exited with status %d", exitStatus(p.cmd.ProcessState))
+		case <-ctx.Done():
+			cause = context.Cause(ctx)
+		}
+		return fmt.Errorf("%s did not become ready: %w\nIts log:\n%s", p.name, errors.Join(cause, notReady), p.Log())
 	}
-	return nil
 }
 
 func exitStatus(state *os.ProcessState) int {

@@ -40,7 +40,7 @@ func main() {
 }
 
 func run(ctx context.Context, scene func(context.Context, *cluster.Cluster, string) error, mode string) error {
-	say("Starting etcd and kube-apiserver in namespaces of their own")
+	say("Starting a throwaway cluster: etcd, kube-apiserver, and nodes as network namespaces")
 	c, err := cluster.Start(ctx)
 	if err != nil {
 		return err
