@@ -5,7 +5,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
 	"testing"
 	"time"
 
@@ -122,7 +121,8 @@ func TestFailingAcceptBacksOff(t *testing.T) {
 	alone(t, func() {
 		fds := clientsAboveTheLimit(t, 2)
 		f := start(t)
-		service, a := f.service(), f.pod("a")
+		// A running pod's own accept would fail too.
+		service, a := f.service(), f.passivePod()
 		addr := f.set(service, a)
 		_, release := takeAllDescriptors(t)
 		check(t, unix.Connect(fds[0], toSockaddr(addr)))
@@ -139,11 +139,9 @@ func TestFailingAcceptBacksOff(t *testing.T) {
 		wantIdle(t)
 
 		release()
-		check(t, unix.SetNonblock(fds[1], true))
-		waiting := os.NewFile(uintptr(fds[1]), "client")
-		check(t, waiting.SetDeadline(time.Now().Add(time.Second)))
-		wantBytes(t, waiting, []byte("a"))
-		check(t, errors.Join(waiting.Close(), unix.Close(fds[0])))
+		check(t, a.tcp.SetDeadline(time.Now().Add(time.Second)))
+		f.keep(a.tcp.Accept())
+		check(t, errors.Join(unix.Close(fds[0]), unix.Close(fds[1])))
 	})
 }
 
