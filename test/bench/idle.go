@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"math"
 	"net"
+
+	"github.com/localhostproxy/localhostproxy/test/bench/load"
 )
 
 // idleSample is how many connections show what each costs in descriptors.
@@ -15,9 +17,9 @@ const idleSample = 200
 type crowd []net.Conn
 
 // grow adds connections, each of which has made a round trip, up to size.
-func (c *crowd) grow(ctx context.Context, r *rig, size int) error {
+func (c *crowd) grow(ctx context.Context, r *rig, kind load.Kind, size int) error {
 	for len(*c) < size {
-		conn, err := r.connect(ctx, r.target)
+		conn, err := r.connect(ctx, r.entrance(kind))
 		if err != nil {
 			return fmt.Errorf("connection %d failed: %w", len(*c)+1, err)
 		}
@@ -72,7 +74,7 @@ func (b *bench) holdIdle(ctx context.Context, r *rig) ([]string, error) {
 	}
 	var held crowd
 	defer held.close()
-	if err := held.grow(ctx, r, min(idleSample, b.idleConnections)); err != nil {
+	if err := held.grow(ctx, r, load.RoundTrips, min(idleSample, b.idleConnections)); err != nil {
 		return nil, err
 	}
 	after, err := footprintOf(r.proxy)
@@ -85,7 +87,7 @@ func (b *bench) holdIdle(ctx context.Context, r *rig) ([]string, error) {
 	if fit < b.idleConnections {
 		note = fmt.Sprintf("%d would not fit well in %d descriptors", b.idleConnections, r.maxFiles)
 	}
-	if err := held.grow(ctx, r, min(fit, b.idleConnections)); err != nil {
+	if err := held.grow(ctx, r, load.RoundTrips, min(fit, b.idleConnections)); err != nil {
 		note = "**" + err.Error() + "**"
 	}
 	if after, err = footprintOf(r.proxy); err != nil {

@@ -76,9 +76,11 @@ var templates = template.Must(template.ParseFS(templateFiles, "templates/*"))
 
 // daemonConfig is what the configuration templates see.
 type daemonConfig struct {
-	Listen, Server netip.AddrPort
-	Tuned          bool
-	MaxFiles       int
+	// Splice and large buffers slow small messages, so bulk streams have a
+	// listener of their own, and a daemon meets each load at its best.
+	Listen, ListenBulk, Server netip.AddrPort
+	Tuned                      bool
+	MaxFiles                   int
 	// Dir is the daemon's own.
 	Dir string
 	// StreamModule is empty unless nginx has to load it.

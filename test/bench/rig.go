@@ -61,6 +61,14 @@ func loopback(port int) netip.AddrPort {
 	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), uint16(port))
 }
 
+// entrance is where clients of one kind connect.
+func (r *rig) entrance(kind load.Kind) netip.AddrPort {
+	if kind == load.Bulk && r.daemon != nil {
+		return netip.AddrPortFrom(r.target.Addr().Next(), r.target.Port())
+	}
+	return r.target
+}
+
 // widenPorts keeps a run of short connections from measuring the search for a
 // free port.
 func (r *rig) widenPorts(context.Context) error {
@@ -107,7 +115,9 @@ func (r *rig) startProxy(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
-	return process.Await(ctx, func(ctx context.Context) error { return r.ping(ctx, r.target) })
+	return process.Await(ctx, func(ctx context.Context) error {
+		return errors.Join(r.ping(ctx, r.target), r.ping(ctx, r.entrance(load.Bulk)))
+	})
 }
 
 func (r *rig) startDaemon() (*cluster.Process, error) {
@@ -115,7 +125,7 @@ func (r *rig) startDaemon() (*cluster.Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	command, err := r.daemon(daemonConfig{Listen: r.target, Server: r.server, Tuned: r.tuned, MaxFiles: r.maxFiles, Dir: dir})
+	command, err := r.daemon(daemonConfig{Listen: r.target, ListenBulk: r.entrance(load.Bulk), Server: r.server, Tuned: r.tuned, MaxFiles: r.maxFiles, Dir: dir})
 	if err != nil {
 		return nil, err
 	}
@@ -161,7 +171,7 @@ func (r *rig) measure(ctx context.Context, w workload, duration time.Duration) (
 	if err != nil {
 		return result, err
 	}
-	job, err := json.Marshal(load.Job{Kind: w.kind, Clients: w.clients, Duration: duration, Target: r.target, Server: r.server, Proxy: pids})
+	job, err := json.Marshal(load.Job{Kind: w.kind, Clients: w.clients, Duration: duration, Target: r.entrance(w.kind), Server: r.server, Proxy: pids})
 	if err != nil {
 		return result, err
 	}

@@ -99,7 +99,7 @@ func stallReaders(ctx context.Context, r *rig, readers *crowd) (stall, error) {
 		return totals.Streamed, err
 	}
 	initial, err := streamed()
-	if err := errors.Join(err, readers.grow(ctx, r, stalledReaders)); err != nil {
+	if err := errors.Join(err, readers.grow(ctx, r, load.Bulk, stalledReaders)); err != nil {
 		return stall{}, err
 	}
 	for _, conn := range *readers {

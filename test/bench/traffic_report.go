@@ -50,7 +50,8 @@ func (w workload) cost() (of func(load.Result) float64, unit string) {
 }
 
 func (b *bench) reportTraffic(comparisons []comparison) {
-	b.report.paragraph("## Traffic\n\nMedians of %d runs of %s. Messages are 64 bytes, and bulk streams are downloads.", b.runs, b.duration)
+	b.report.paragraph("## Traffic\n\nMedians of %d runs of %s. Messages are 64 bytes, and bulk streams are downloads. "+
+		"HAProxy and nginx have one listener tuned for streams and one for small messages.", b.runs, b.duration)
 	table := func(caption string, cell func(comparison, path) string) {
 		b.report.table(caption, b.tabulate(comparisons, cell))
 	}
