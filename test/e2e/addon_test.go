@@ -1,0 +1,192 @@
+//go:build linux
+
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"time"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+	v1 "k8s.io/api/core/v1"
+	eventsv1 "k8s.io/api/events/v1"
+	"k8s.io/kubernetes/pkg/proxy/apis"
+
+	"github.com/localhostproxy/localhostproxy/test/cluster"
+)
+
+// addonExceptions has the portable specs that do not hold for the add-on, and
+// the modes in which they do not. A spec in this file shows what holds instead.
+var addonExceptions = map[string][]string{
+	"reports a busy port once, in the log and in an Event":                    nativeModes,
+	"crosses nodes under external policy Local when this one has no endpoint": {iptables},
+}
+
+var _ = describeModes("add-on beside stock kube-proxy", nativeModes, func(mode string) {
+	BeforeEach(func() {
+		if slices.Contains(addonExceptions[CurrentSpecReport().LeafNodeText], mode) {
+			Skip("docs/add-on.md says why this does not apply")
+		}
+	})
+	serve := func(ctx context.Context, f *fixture) {
+		f.addonBesideStock(ctx)
+		f.addonStart(ctx, addonUDP)
+	}
+	specs := append(portableSpecs(cluster.DualStack), kernelSpecs)
+	if mode == iptables {
+		specs = append(specs, addonBusyPortSpecs)
+		withSharedFixture(mode, cluster.IPv4Only, serve, reachSpecs)
+		withSharedFixture(mode, cluster.IPv6Only, serve, reachSpecs)
+	}
+	withSharedFixture(mode, cluster.DualStack, serve, specs...)
+}, own)
+
+// addonBusyPortSpecs come last, so that their wait passes during the others.
+func addonBusyPortSpecs(f *fixture) {
+	const grace = 30 * time.Second
+	var (
+		started time.Time
+		s       *service
+		holder  net.Listener
+	)
+	BeforeAll(func(ctx context.Context) {
+		started = time.Now()
+		s, holder = f.addServiceOnBusyPort(ctx, f.marker)
+	})
+	It("leaves a busy port unreported for as long as a rollout may take, and then reports it once", func(ctx context.Context) {
+		events := func() ([]eventsv1.Event, error) { return eventsAbout(ctx, s.Name) }
+		warning := And(HaveField("Reason", "LocalhostNodePortUnavailable"), HaveField("EventTime.Time", BeTemporally(">=", started.Add(grace))))
+		Eventually(events).WithTimeout(grace + *patience).Should(ConsistOf(warning))
+		Expect(holder.Close()).To(Succeed())
+		f.expectAnswer(ctx, "tcp", f.marker, s.addr())
+		Eventually(events).Should(ConsistOf(warning, HaveField("Reason", "LocalhostNodePortRecovered")))
+	})
+}
+
+var _ = describeModes("add-on beside stock kube-proxy", []string{ipvs}, func(mode string) {
+	It("serves both loopbacks, over TCP and UDP", func(ctx context.Context) {
+		f := newFixture(ctx, mode, cluster.DualStack)
+		pod := f.addBackend(ctx, f.remote)
+		s := f.addServiceFor(ctx, pod, alsoOver(v1.ProtocolUDP))
+		f.addonBesideStock(ctx)
+		f.addonNew(ctx, addonUDP).start()
+		f.expectAnswer(ctx, "tcp", pod, s.at(f.local.IPv4()), s.at(loopback4), s.at(loopback6))
+		f.expectAnswer(ctx, "udp", pod, s.addrs()...)
+	})
+}, own)
+
+var _ = describeModes("add-on beside stock kube-proxy", []string{iptables}, func(mode string) {
+	It("gets no client at 127.0.0.1 while kube-proxy's own localhost NodePorts are on", func(ctx context.Context) {
+		f := newFixture(ctx, mode, cluster.DualStack)
+		pod := f.addBackend(ctx, f.remote)
+		s := f.addServiceFor(ctx, pod)
+		f.startKubeProxy(ctx, f.stock())
+		f.addonStart(ctx)
+		f.expectAnswer(ctx, "tcp", pod, s.addrs()...)
+		Eventually(f.metric(ctx, "connections_total", "ip_family=IPv6")).Should(BeNumerically(">", 0))
+		Expect(f.metric(ctx, "connections_total", "ip_family=IPv4")()).To(BeZero())
+	})
+
+	It("is cut off by kube-proxy's rule for external policy Local with no endpoint on the node", func(ctx context.Context) {
+		f := newFixture(ctx, mode, cluster.DualStack)
+		near, far := f.addBackend(ctx, f.local), f.addBackend(ctx, f.remote)
+		s := f.addServiceFor(ctx, far, externalLocal)
+		f.addonStart(ctx)
+		f.expectAnswer(ctx, "tcp", far, s.addrs()...)
+		f.addonBesideStock(ctx)
+		for _, addr := range s.addrs() {
+			brief, cancel := context.WithTimeout(ctx, 500*time.Millisecond)
+			defer cancel()
+			Expect(f.failing(brief, "tcp", addr)()).To(MatchError(os.IsTimeout, "IsTimeout"))
+		}
+		s.setEndpoints(ctx, near.endpoint(), far.endpoint())
+		f.expectAnswer(ctx, "tcp", near, s.addrs()...)
+	})
+}, own)
+
+var _ = describeModes("add-on beside stock kube-proxy", []string{nftables}, func(mode string) {
+	It("gets no TCP port until kube-proxy's own alpha proxy lets go", func(ctx context.Context) {
+		f := newFixture(ctx, mode, cluster.IPv4Only)
+		pod := f.addBackend(ctx, f.remote)
+		s := f.addServiceFor(ctx, pod)
+		stock := f.startKubeProxy(ctx, f.stock("--feature-gates="+alphaGate+"=true", "--nodeport-addresses=primary,localhost"))
+		f.expectAnswer(ctx, "tcp", pod, s.addr())
+		f.addonStart(ctx)
+		unbound := f.metric(ctx, "unserved_ports", "reason=bind_failed")
+		Eventually(unbound).Should(BeEquivalentTo(1))
+		stock.Kill()
+		Eventually(unbound).Should(BeZero())
+		f.expectAnswer(ctx, "tcp", pod, s.addr())
+	})
+
+	It("leaves alone a Service that is labelled for another proxy", func(ctx context.Context) {
+		f := newFixture(ctx, mode, cluster.IPv4Only)
+		pod := f.addBackend(ctx, f.remote)
+		s := f.addServiceFor(ctx, pod)
+		f.addonStart(ctx)
+		f.expectAnswer(ctx, "tcp", pod, s.addr())
+		s.update(ctx, func(s *v1.Service) { s.Labels = map[string]string{apis.LabelServiceProxyName: "other"} })
+		f.expectReleased(ctx, s.addr())
+	})
+
+	It("serves only the addresses that it is given, and no UDP without the gate", func(ctx context.Context) {
+		f := newFixture(ctx, mode, cluster.DualStack)
+		s := f.addServiceFor(ctx, f.addBackend(ctx, f.remote), alsoOver(v1.ProtocolUDP))
+		f.addonStart(ctx, "--nodeport-addresses=127.0.1.1/32")
+		Expect(f.sockets(ctx, s.nodePort())).To(ConsistOf(fmt.Sprint("tcp 127.0.1.1:", s.nodePort())))
+	})
+
+	It("has no privilege, and changes no rule, sysctl or conntrack entry", func(ctx context.Context) {
+		needProgram("conntrack", "conntrack")
+		f := newFixture(ctx, mode, cluster.DualStack)
+		first, second := f.addBackend(ctx, f.remote), f.addBackend(ctx, f.remote)
+		s := f.addServiceFor(ctx, first, alsoOver(v1.ProtocolUDP))
+		// The rules stay, and any change from here on is the add-on's.
+		f.addonBesideStock(ctx).Kill()
+		// kube-proxy deletes such an entry once its endpoint has gone.
+		f.run(ctx, "conntrack", "-I", "-p", "udp", "-t", "600", "-s", "127.0.0.1", "-d", "127.0.0.1", "--sport", "999", "--dport", fmt.Sprint(s.nodePort()),
+			"--dst-nat", fmt.Sprintf("%s:%d", first.IPv4(), backendPort))
+		translated := func() string {
+			return regexp.MustCompile(`(?m)^(\w+ +\d+) \d+`).ReplaceAllString(f.run(ctx, "conntrack", "-L", "--any-nat"), "$1")
+		}
+		rules, sysctls, entries := f.run(ctx, "nft", "--stateless", "list", "ruleset"), addonSysctls(f.local.Host), translated()
+		Expect(entries).To(ContainSubstring("sport=999"))
+
+		addon := f.addonStart(ctx, addonUDP)
+		Expect(addonProcStatus(addon.PID())).To(And(HaveKeyWithValue("CapPrm", "0"), HaveKeyWithValue("CapEff", "0")))
+		for _, pod := range []*backend{first, second} {
+			s.setEndpoints(ctx, pod.endpoint())
+			f.expectAnswer(ctx, "tcp", pod, s.addrs()...)
+			f.expectAnswer(ctx, "udp", pod, s.addrs()...)
+		}
+		Expect(f.run(ctx, "nft", "--stateless", "list", "ruleset")).To(Equal(rules))
+		Expect(addonSysctls(f.local.Host)).To(Equal(sysctls))
+		Expect(translated()).To(Equal(entries))
+		Expect(addon.Log()).NotTo(MatchRegexp(`(?m)^[EW]\d`), "it must not even try")
+	})
+}, own)
+
+// addonSysctls returns the host's network settings.
+func addonSysctls(host *cluster.Host) map[string]string {
+	GinkgoHelper()
+	settings := map[string]string{}
+	Expect(host.Do(func() error {
+		return filepath.Walk("/proc/sys/net", func(path string, info fs.FileInfo, err error) error {
+			// What cannot be written is a reading, such as a count. Some settings cannot be read while unset.
+			if err == nil && info.Mode().IsRegular() && info.Mode()&0o200 != 0 {
+				value, _ := os.ReadFile(path)
+				settings[path] = string(value)
+			}
+			return err
+		})
+	})).To(Succeed())
+	Expect(settings).To(HaveKeyWithValue("/proc/sys/net/ipv4/conf/all/route_localnet", "0\n"))
+	return settings
+}
