@@ -68,7 +68,7 @@ func (b *bench) idle(ctx context.Context) error {
 }
 
 func (b *bench) holdIdle(ctx context.Context, r *rig) ([]string, error) {
-	before, err := footprintOf(r.proxy)
+	before, err := restingFootprint(r.proxy)
 	if err != nil {
 		return nil, err
 	}

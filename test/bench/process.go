@@ -5,6 +5,7 @@ import (
 
 	"github.com/prometheus/procfs"
 
+	"github.com/localhostproxy/localhostproxy/test/bench/load"
 	"github.com/localhostproxy/localhostproxy/test/cluster"
 )
 
@@ -60,6 +61,15 @@ func footprintOf(leader *cluster.Process) (footprint, error) {
 		total.resident += int(memory.Rss)
 	}
 	return total, nil
+}
+
+// restingFootprint waits for the proxy to close the connections that probed it.
+func restingFootprint(leader *cluster.Process) (f footprint, err error) {
+	_, err = load.Settle(func() (int64, error) {
+		f, err = footprintOf(leader)
+		return int64(f.descriptors), err
+	})
+	return f, err
 }
 
 // growth returns the descriptors and KiB that each of some connections added.

@@ -38,7 +38,7 @@ func (b *bench) stalled(ctx context.Context) error {
 }
 
 func (b *bench) measureBesideStalls(ctx context.Context, r *rig) ([]string, error) {
-	before, err := footprintOf(r.proxy)
+	before, err := restingFootprint(r.proxy)
 	if err != nil {
 		return nil, err
 	}
