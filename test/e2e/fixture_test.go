@@ -11,6 +11,7 @@ import (
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/localhostproxy/localhostproxy/test/cluster"
 )
@@ -139,6 +140,20 @@ func (f *fixture) startKubeProxy(ctx context.Context, k cluster.KubeProxy) *clus
 	return f.proxy
 }
 
+// startOnBothNodes starts one kube-proxy on each node, at the same time, and
+// returns the remote one.
+func (f *fixture) startOnBothNodes(ctx context.Context, onLocal, onRemote cluster.KubeProxy) (remote *cluster.Process) {
+	GinkgoHelper()
+	var starting errgroup.Group
+	starting.Go(func() (err error) {
+		remote, err = f.remote.StartKubeProxy(ctx, onRemote)
+		return err
+	})
+	f.startKubeProxy(ctx, onLocal)
+	Expect(starting.Wait()).To(Succeed())
+	return f.track(remote)
+}
+
 // stopProxy sends SIGTERM and waits.
 func (f *fixture) stopProxy(ctx context.Context) {
 	GinkgoHelper()
@@ -165,9 +180,14 @@ func (f *fixture) loopbacks() []netip.Addr {
 // metric returns a function, for Eventually, that adds up the samples of one of
 // this project's metrics. The name is without metricPrefix.
 func (f *fixture) metric(ctx context.Context, name string, labels ...string) func() (float64, error) {
+	return f.anyMetric(ctx, metricPrefix+name, labels...)
+}
+
+// anyMetric is metric for a full name.
+func (f *fixture) anyMetric(ctx context.Context, name string, labels ...string) func() (float64, error) {
 	return func() (float64, error) {
 		metrics, err := f.local.Metrics(ctx, f.metricsAddress)
-		return metrics.Sum(metricPrefix+name, labels...), err
+		return metrics.Sum(name, labels...), err
 	}
 }
 
@@ -212,7 +232,7 @@ var _ = JustAfterEach(func(ctx context.Context) {
 	}
 })
 
-func printLog(process *cluster.Process, lastLines int) {
+func printLog(process cluster.Log, lastLines int) {
 	lines := strings.SplitAfter(process.Log(), "\n")
 	GinkgoWriter.Println(fmt.Sprintf("--- the end of the log of %s\n", process) + strings.Join(lines[max(0, len(lines)-lastLines):], ""))
 }

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -45,10 +46,8 @@ func (f *fixture) openStream(ctx context.Context) (stream, *service, *backend) {
 
 // exchange passes a byte each way, and gives both ends the suite's patience anew.
 func (s stream) exchange() error {
-	for _, ends := range []stream{s, s.reversed()} {
-		if err := ends.server.SetDeadline(time.Now().Add(*patience)); err != nil {
-			return err
-		}
+	if err := s.allow(*patience); err != nil {
+		return err
 	}
 	for _, ends := range []stream{s, s.reversed()} {
 		if _, err := ends.client.Write([]byte{0}); err != nil {
@@ -59,6 +58,12 @@ func (s stream) exchange() error {
 		}
 	}
 	return nil
+}
+
+// allow sets the deadline of both ends.
+func (s stream) allow(d time.Duration) error {
+	deadline := time.Now().Add(d)
+	return errors.Join(s.client.SetDeadline(deadline), s.server.SetDeadline(deadline))
 }
 
 func (s stream) reversed() stream { return stream{s.server, s.client} }
@@ -142,8 +147,7 @@ func endingSpecs(f *fixture) {
 		// The delay is the input.
 		time.Sleep(10 * time.Second)
 		for _, st := range streams {
-			Expect(st.client.SetDeadline(time.Now().Add(*patience))).To(Succeed())
-			Expect(st.server.SetDeadline(time.Now().Add(*patience))).To(Succeed())
+			Expect(st.allow(*patience)).To(Succeed())
 			expectDelivery(st.server, st.client, mebibyte)
 		}
 	})

@@ -1,0 +1,237 @@
+//go:build linux
+
+package e2e
+
+import (
+	"context"
+	"maps"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/localhostproxy/localhostproxy/test/cluster"
+)
+
+const (
+	ourRuleComment = "localhost NodePorts are served from userspace"
+	guardComment   = "block incoming localnet connections"
+	flagzURL       = "http://127.0.0.1:10249/flagz"
+)
+
+// ruleDifferences is all that the gate changes in each mode's rules.
+var ruleDifferences = map[string]struct{ added, removed []string }{
+	iptables: {
+		added: []string{
+			`-A KUBE-EXTERNAL-SERVICES -d 127.0.0.1/32 -m comment --comment "` + ourRuleComment + `" -j RETURN`,
+			`-A KUBE-EXTERNAL-SERVICES -d ::1/128 -m comment --comment "` + ourRuleComment + `" -j RETURN`,
+			`-A KUBE-SERVICES ! -d 127.0.0.0/8 ` + nodePortsJump,
+		},
+		removed: []string{
+			`-A KUBE-SERVICES ` + nodePortsJump,
+			// It comes back whenever route_localnet is on.
+			`-A KUBE-FIREWALL ! -s 127.0.0.0/8 -d 127.0.0.0/8 -m comment --comment "` + guardComment + `" -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP`,
+		},
+	},
+}
+
+// countsKernelLoopback matches the rule with which stock iptables mode counts a
+// NodePort's loopback packets, where the kernel has nfacct. Those go too.
+var countsKernelLoopback = regexp.MustCompile(`^-A KUBE-NODEPORTS -d 127.0.0.0/8 .* localhost_nps_accepted_pkts `)
+
+const nodePortsJump = `-m comment --comment "kubernetes service nodeports; NOTE: this must be the last rule in this chain" -m addrtype --dst-type LOCAL -j KUBE-NODEPORTS`
+
+// sighting is what an operator can see of one run of kube-proxy.
+type sighting struct {
+	rules, rulesAfterCleanup []string
+	config                   map[string]any
+	metricNames              []string
+	changes                  map[string]float64
+	pages                    map[string]int
+	watches                  map[string]float64
+	eventReasons             []string
+}
+
+var _ = describeModes("beside stock kube-proxy", allModes, func(mode string) {
+	Context("for the same Services on the same node", Ordered, ContinueOnFailure, func() {
+		var stock, ours sighting
+		BeforeAll(func(ctx context.Context) {
+			f := newFixture(ctx, mode, cluster.DualStack)
+			near, far := f.addBackend(ctx, f.local), f.addBackend(ctx, f.remote)
+			f.addServiceFor(ctx, far, withHealthCheck)
+			f.addServiceFor(ctx, near, sticky(60), alsoOver(v1.ProtocolUDP))
+			f.addService(ctx)
+			s := f.addServiceFor(ctx, near)
+			change := func() {
+				s.update(ctx, atNodePort(s.nodePort()-1000))
+				s.setEndpoints(ctx, far.endpoint())
+				f.expectAnswer(ctx, "tcp", far, s.at(f.local.IPv4()), s.at(f.local.IPv6()))
+				s.update(ctx, atNodePort(s.nodePort()+1000))
+				s.setEndpoints(ctx, near.endpoint())
+				f.expectAnswer(ctx, "tcp", near, s.at(f.local.IPv4()), s.at(f.local.IPv6()))
+			}
+			stock = f.observe(ctx, f.stock("--profiling"), change)
+			Expect(f.local.SetSysctl(routeLocalnet, "0")).To(Succeed())
+			// What --cleanup leaves would pass for the next run's own.
+			f.run(ctx, "nft", "flush ruleset")
+			ours = f.observe(ctx, f.underTest("--profiling"), change)
+		})
+
+		It("writes the same rules, but for a listed few on loopback", func() {
+			Expect(len(stock.rules)).To(BeNumerically(">", 50))
+			Expect(without(ours.rules, stock.rules)).To(ConsistOf(ruleDifferences[mode].added))
+			removed := slices.DeleteFunc(without(stock.rules, ours.rules), countsKernelLoopback.MatchString)
+			Expect(removed).To(ConsistOf(ruleDifferences[mode].removed))
+		})
+		It("leaves nothing more after --cleanup", func() {
+			Expect(len(ours.rulesAfterCleanup)).To(BeNumerically("<", len(ours.rules)))
+			Expect(without(ours.rulesAfterCleanup, stock.rulesAfterCleanup)).To(BeEmpty())
+		})
+		It("resolves the same configuration", func() {
+			Expect(ours.config).To(Equal(stock.config))
+		})
+		It("has the same metrics, and ours", func() {
+			Expect(without(stock.metricNames, ours.metricNames)).To(BeEmpty())
+			Expect(without(ours.metricNames, stock.metricNames)).To(HaveEach(HavePrefix(metricPrefix)))
+		})
+		It("counts the same changes", func() {
+			Expect(stock.changes).To(HaveKeyWithValue("service_changes_total", BeNumerically(">", 0)))
+			Expect(ours.changes).To(Equal(stock.changes))
+		})
+		It("has the same HTTP endpoints, but for /flagz", func() {
+			Expect(stock.pages).To(HaveEach(http.StatusOK))
+			want := maps.Clone(stock.pages)
+			want[flagzURL] = http.StatusNotFound
+			Expect(ours.pages).To(Equal(want))
+		})
+		It("opens the same watches", func() {
+			Expect(stock.watches).To(HaveKeyWithValue("endpointslices", 1.0))
+			Expect(ours.watches).To(Equal(stock.watches))
+		})
+		It("records the same Events", func() {
+			Expect(ours.eventReasons).To(Equal(stock.eventReasons))
+		})
+	})
+
+	if mode == nftables {
+		It("has the same flags, and two more gates", func(ctx context.Context) {
+			f := newFixture(ctx, mode, cluster.IPv4Only)
+			help := func(binary string) []string { return slices.Collect(strings.Lines(f.run(ctx, binary, "--help"))) }
+			stock, ours := help(cluster.StockKubeProxy), help(*kubeProxyBinary)
+			Expect(without(stock, ours)).To(BeEmpty())
+			Expect(without(ours, stock)).To(ConsistOf(ContainSubstring(mainGate+"=true|false (ALPHA"), ContainSubstring(udpGate+"=true|false (ALPHA")))
+		})
+	}
+}, own)
+
+// observe runs a kube-proxy through some changes, and cleans up after it.
+func (f *fixture) observe(ctx context.Context, k cluster.KubeProxy, change func()) sighting {
+	GinkgoHelper()
+	seen := sighting{changes: map[string]float64{}, pages: map[string]int{}, watches: map[string]float64{}}
+	watchesBefore := openWatches(ctx)
+	f.startKubeProxy(ctx, k)
+	change()
+
+	var metrics cluster.Metrics
+	Eventually(func(g Gomega) {
+		metrics = must(f.local.Metrics(ctx, f.metricsAddress))
+		for _, name := range []string{"service_changes_total", "endpoint_changes_total", "service_changes_pending", "endpoint_changes_pending"} {
+			seen.changes[name] = metrics.Sum("kubeproxy_sync_proxy_rules_" + name)
+		}
+		g.Expect(seen.changes["service_changes_pending"] + seen.changes["endpoint_changes_pending"]).To(BeZero())
+	}).Should(Succeed())
+	seen.metricNames = slices.Collect(maps.Keys(metrics))
+	seen.config = resolvedConfig(ctx, f.local)
+	for _, url := range []string{
+		"http://127.0.0.1:10256/healthz", "http://127.0.0.1:10256/livez", "http://127.0.0.1:10249/healthz", "http://127.0.0.1:10249/proxyMode",
+		"http://127.0.0.1:10249/metrics/slis", "http://127.0.0.1:10249/statusz", "http://127.0.0.1:10249/debug/pprof/", flagzURL,
+	} {
+		seen.pages[url] = must(getPage(ctx, f.local.Host, url)).Status
+	}
+	for resource, count := range openWatches(ctx) {
+		if more := count - watchesBefore[resource]; more != 0 {
+			seen.watches[resource] = more
+		}
+	}
+	seen.eventReasons = takeEvents(ctx, f.local)
+
+	f.stopProxy(ctx)
+	Eventually(openWatches).WithArguments(ctx).Should(Equal(watchesBefore))
+	seen.rules = f.ruleLines(ctx)
+	k.Args = append(k.Args, "--cleanup")
+	// Without IPVS in the kernel, even Kubernetes' own clean-up may report an error.
+	f.runKubeProxy(ctx, k)
+	seen.rulesAfterCleanup = f.ruleLines(ctx)
+	return seen
+}
+
+// openWatches counts the API server's watches of what a node's agent might watch.
+func openWatches(ctx context.Context) map[string]float64 {
+	GinkgoHelper()
+	metrics, watches := must(testCluster.APIServerMetrics(ctx)), map[string]float64{}
+	for _, resource := range []string{"services", "endpointslices", "endpoints", "nodes", "pods", "servicecidrs"} {
+		watches[resource] = metrics.Sum("apiserver_longrunning_requests", "verb=WATCH", "resource="+resource)
+	}
+	return watches
+}
+
+// volatile matches what differs between two runs of the same kube-proxy: dates,
+// counters and seeds, and a rule that nftables mode writes only if it happens
+// to hear of the ServiceCIDRs before its first sync.
+var volatile = regexp.MustCompile(`^#.*|.*to unallocated ClusterIPs.*|\[\d+:\d+\]| initval 0x\w+|(?: +\d+){2} *$|^\s+|,$`)
+
+// ruleLines returns the local node's rules and IPVS servers. Those of iptables
+// are in its own words only, though nft can list them too.
+func (f *fixture) ruleLines(ctx context.Context) []string {
+	GinkgoHelper()
+	listing := f.run(ctx, "iptables-save") + f.run(ctx, "ip6tables-save")
+	for table := range strings.Lines(f.run(ctx, "nft", "list tables")) {
+		if !slices.Contains([]string{"filter", "nat", "mangle"}, strings.Fields(table)[2]) {
+			listing += f.run(ctx, "nft", "--stateless", "list "+table)
+		}
+	}
+	if f.mode == ipvs {
+		listing += f.run(ctx, "cat", "/proc/net/ip_vs") + f.run(ctx, "ipset", "save")
+	}
+	var lines []string
+	for line := range strings.SplitSeq(listing, "\n") {
+		if line = volatile.ReplaceAllString(line, ""); line != "" {
+			lines = append(lines, line)
+		}
+	}
+	return lines
+}
+
+// without returns what is left of lines when one is taken out for each of others.
+func without(lines, others []string) []string {
+	lines = slices.Clone(lines)
+	for _, other := range others {
+		if i := slices.Index(lines, other); i >= 0 {
+			lines = slices.Delete(lines, i, i+1)
+		}
+	}
+	return lines
+}
+
+// takeEvents waits for a node's Starting Event, which ends start-up. It returns
+// the reasons of the node's Events, and deletes them.
+func takeEvents(ctx context.Context, node *cluster.Node) []string {
+	GinkgoHelper()
+	reasons := sets.New[string]()
+	Eventually(func() []string {
+		for _, event := range must(eventsAbout(ctx, node.Name)) {
+			reasons.Insert(event.Reason)
+			Expect(testCluster.Client.EventsV1().Events(event.Namespace).Delete(ctx, event.Name, metav1.DeleteOptions{})).To(Succeed())
+		}
+		return sets.List(reasons)
+	}).Should(ContainElement("Starting"))
+	// kube-proxy records this one before it begins to send Events, so whether it
+	// arrives is a race.
+	return sets.List(reasons.Delete("IPVSDeprecation"))
+}
