@@ -2,13 +2,20 @@ package rootless
 
 import (
 	"context"
+	"encoding/json"
+	"errors"
 	"net"
+	"net/http"
+	"net/http/httptest"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/go-logr/logr"
+	"github.com/rootless-containers/rootlesskit/v3/pkg/api"
 	"github.com/rootless-containers/rootlesskit/v3/pkg/port"
 	v1 "k8s.io/api/core/v1"
 
@@ -85,6 +92,27 @@ func TestOnlyLoopbackSocketsArePublished(t *testing.T) {
 	}
 	if want := []port.Status{{ID: 1, Spec: specFor(loopback)}}; !slices.Equal(ports.mappings, want) {
 		t.Errorf("the mappings are %+v, want %+v", ports.mappings, want)
+	}
+}
+
+// The real drivers of this kind need a tap device, so the e2e suite has none.
+func TestDriverThatCannotReachLoopbackIsRefused(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "api.sock")
+	listener, err := net.Listen("unix", path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_ = json.NewEncoder(w).Encode(api.Info{PortDriver: &api.PortDriverInfo{Driver: "slirp4netns", DisallowLoopbackChildIP: true}})
+	})}}
+	server.Start()
+	defer server.Close()
+
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	err = New(logr.Discard(), path).Run(ctx, nil, nil)
+	if !errors.Is(err, ErrUnusableDriver) || !strings.Contains(err.Error(), "slirp4netns") {
+		t.Errorf("Run returned %v, want the driver named as unusable", err)
 	}
 }
 
