@@ -178,7 +178,6 @@ files:
         do: condition
         text: "&& proxier.localhost == nil"
 
-  # Two of the alpha's metrics have names that package localhostproxy registers.
   - path: pkg/proxy/metrics/metrics.go
     edits:
       - in: RegisterMetrics
@@ -186,7 +185,7 @@ files:
         do: condition
         text: |
           &&
-          // Package localhostproxy registers metrics of the same names.
+          // With this gate the listeners and counters that these describe do not exist.
           !utilfeature.DefaultFeatureGate.Enabled(features.LocalhostNodePortUserspaceProxy)
 
   - path: pkg/proxy/iptables/proxier.go
