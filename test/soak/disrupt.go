@@ -20,7 +20,7 @@ const (
 	dwell = 300 * time.Millisecond
 	// outageInterval is long because kube-proxy hears of no change for seconds
 	// after each outage, and for longer each time.
-	outageInterval = 40 * time.Second
+	outageInterval = 30 * time.Second
 )
 
 type disruption struct {
@@ -36,8 +36,8 @@ func (s *soak) disrupt(ctx context.Context, end time.Time) error {
 	for first := true; first || time.Now().Before(end); first = false {
 		round := []disruption{flap, kill, recreate}
 		s.random.Shuffle(len(round), func(i, j int) { round[i], round[j] = round[j], round[i] })
-		if time.Since(lastOutage) > outageInterval {
-			lastOutage = time.Now()
+		withOutage := time.Since(lastOutage) > outageInterval
+		if withOutage {
 			// Services have a watch of their own, which must come back too.
 			round = append(round, disruption{outages, s.outage}, recreate)
 		}
@@ -47,6 +47,9 @@ func (s *soak) disrupt(ctx context.Context, end time.Time) error {
 				return fmt.Errorf("during one of the %s: %w", d.counts, err)
 			}
 			s.tally.add(d.counts)
+		}
+		if withOutage {
+			lastOutage = time.Now()
 		}
 	}
 	return nil
