@@ -16,7 +16,8 @@ for module in $(cat /modules/order); do
 done
 
 options=trans=virtio,version=9p2000.L,msize=512000
-mount -t 9p -o "$options,ro,cache=loose" root /host
+mount -t 9p -o "$options,ro,cache=loose" root /machine
+mount -t overlay -o ro,lowerdir=/hot:/machine overlay /host
 mount -t 9p -o "$options" junit "/host$junit"
 mount -t 9p -o "$options,ro" outer "/host$outer"
 mount -t proc proc /host/proc

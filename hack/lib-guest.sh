@@ -72,13 +72,14 @@ boot_guest() (
   # Newer models advertise copy instructions that are slow to emulate.
   [[ $accelerator == kvm ]] || cpu=Nehalem
 
+  # Without norandmaps, an emulator translates a program anew each time it runs.
   local qemu=(
     qemu-system-x86_64 -accel "$accelerator" -cpu "$cpu" -smp 2 -m 4G
     -nodefaults -display none -no-reboot -device virtio-rng-pci
     -netdev "user,id=outer,ipv6=off" -device "virtio-net-pci,netdev=outer,romfile="
     -L "$DEBIAN_ROOT/usr/share/qemu" -L "$DEBIAN_ROOT/usr/share/seabios"
     -kernel "$GUEST"/kernel/boot/vmlinuz-* -initrd "$work/initramfs"
-    -append "console=ttyS0 quiet panic=-1 mitigations=off nokaslr init_on_alloc=0 cryptomgr.notests no_timer_check"
+    -append "console=ttyS0 quiet panic=-1 mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests no_timer_check"
     -virtfs "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap"
     -virtfs "local,path=$JUNIT,mount_tag=junit,security_model=none"
     -virtfs "local,path=/run/cluster,mount_tag=outer,security_model=none,readonly=on"
@@ -104,17 +105,38 @@ boot_guest() (
   return "$(tr -dc 0-9 <"$work/status")"
 )
 
+# copy_hot_files DIRECTORY: the ipvs proxier runs dozens of commands in each sync,
+# and every file that they open over 9p is slow, so the guest keeps them in memory.
+copy_hot_files() {
+  local program programs=() file directory
+  for program in ipset xtables-nft-multi nft modprobe; do
+    if file=$(command -v "$program"); then
+      programs+=("$file")
+    fi
+  done
+  find /bin /sbin /lib /lib64 -maxdepth 0 -type l -exec cp -P -t "$1" {} +
+  {
+    printf '%s\n' "${programs[@]}" /etc/ld.so.cache /etc/protocols /etc/nsswitch.conf "${XTABLES_LIBDIR:-/usr/lib/x86_64-linux-gnu/xtables}"
+    ldd "${programs[@]}" | grep -o '/[^ ]* (' | tr -d ' (' | sort -u
+  } | while read -r file; do
+    [[ -e $file ]] || continue
+    directory=$1$(realpath "${file%/*}")
+    mkdir -p "$directory" && cp -RL "$file" "$directory/"
+  done
+}
+
 # write_initramfs DIRECTORY TERMINAL COMMAND...
 write_initramfs() {
   local work=$1 terminal=$2 tree=$1/tree release module name
   shift 2
   release=$(ls "$GUEST/kernel/lib/modules")
-  mkdir -p "$tree"/{bin,modules,proc,dev,host}
+  mkdir -p "$tree"/{bin,modules,proc,dev,machine,hot,host}
   cp "$(command -v busybox)" "$tree/bin/busybox"
   cp "$ROOT/hack/lib-guest-init.sh" "$tree/init"
   chmod +x "$tree/init"
+  copy_hot_files "$tree/hot"
   # Just enough to mount the root, where the other modules are.
-  modprobe --dirname "$GUEST/kernel" --set-version "$release" --config /dev/null --show-depends --all virtio_pci 9pnet_virtio 9p |
+  modprobe --dirname "$GUEST/kernel" --set-version "$release" --config /dev/null --show-depends --all virtio_pci 9pnet_virtio 9p overlay |
     awk '$1 == "insmod" && !seen[$2]++ { print $2 }' | while read -r module; do
     cp "$module" "$tree/modules/"
     echo "/modules/${module##*/}"

@@ -85,6 +85,7 @@ check_mode() {
 run_stages() {
   local prefix=$1 name started result results=() status=0
   shift
+  trap 'exit 130' INT
   for name in "$@"; do
     say "$name"
     started=$SECONDS
@@ -93,7 +94,6 @@ run_stages() {
     (set -e && "$prefix$name")
     case $? in
       0) result=ok ;;
-      130) exit 130 ;;
       *) result=FAILED status=1 ;;
     esac
     set -e

@@ -140,6 +140,11 @@ func (p *Pod) reportRunning(ctx context.Context, object *v1.Pod, ready bool) err
 	for _, ip := range p.IPs {
 		object.Status.PodIPs = append(object.Status.PodIPs, v1.PodIP{IP: ip.String()})
 	}
+	for _, container := range object.Spec.Containers {
+		object.Status.ContainerStatuses = append(object.Status.ContainerStatuses, v1.ContainerStatus{
+			Name: container.Name, Ready: ready, State: v1.ContainerState{Running: &v1.ContainerStateRunning{}},
+		})
+	}
 	_, err := p.api.UpdateStatus(ctx, object, metav1.UpdateOptions{})
 	return err
 }
