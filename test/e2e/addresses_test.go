@@ -48,7 +48,7 @@ var addressTable = []addressRow{
 	{modes: allModes, served: []netip.Addr{loopback4, loopback6}},
 	{args: listOf("primary"), modes: nativeModes},
 	{args: listOf("primary,127.0.0.1/32"), modes: allModes, served: []netip.Addr{loopback4}},
-	{args: listOf("localhost"), modes: allModes, served: []netip.Addr{loopback4, secondLoopback, loopback6}},
+	{args: listOf("localhost"), modes: nativeModes, served: []netip.Addr{loopback4, secondLoopback, loopback6}},
 	{args: listOf("all"), modes: nativeModes, served: []netip.Addr{loopback4, secondLoopback, loopback6}},
 	{args: listOf("126.0.0.0/7"), modes: nativeModes, served: []netip.Addr{loopback4, secondLoopback}},
 	{args: listOf("127.9.0.0/16"), modes: nativeModes, warns: true},

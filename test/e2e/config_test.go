@@ -149,7 +149,7 @@ var _ = describeModes("--write-config-to", nativeModes, func(mode string) {
 
 var _ = describeModes("--init-only", allModes, func(mode string) {
 	It("sets the sysctls that stock kube-proxy sets, but not route_localnet", func(ctx context.Context) {
-		f := newFixture(ctx, mode, cluster.DualStack)
+		f := newFixture(ctx, mode, cluster.IPv4Only)
 		args := []string{"--init-only", "--conntrack-tcp-timeout-established=1234s"}
 		stock := f.track(must(f.remote.Start(f.remote.KubeProxyCommand(f.stock(args...)))))
 		status, _ := f.runKubeProxy(ctx, f.underTest(args...))

@@ -62,7 +62,7 @@ var _ = describeModes("beside stock kube-proxy", allModes, func(mode string) {
 	Context("for the same Services on the same node", Ordered, ContinueOnFailure, func() {
 		var stock, ours sighting
 		BeforeAll(func(ctx context.Context) {
-			f := newFixture(ctx, mode, cluster.DualStack)
+			f := newFixture(ctx, mode, stackForRestarts(mode))
 			near, far := f.addBackend(ctx, f.local), f.addBackend(ctx, f.remote)
 			f.addServiceFor(ctx, far, withHealthCheck)
 			f.addServiceFor(ctx, near, sticky(60), alsoOver(v1.ProtocolUDP))
@@ -71,10 +71,10 @@ var _ = describeModes("beside stock kube-proxy", allModes, func(mode string) {
 			change := func() {
 				s.update(ctx, atNodePort(s.nodePort()-1000))
 				s.setEndpoints(ctx, far.endpoint())
-				f.expectAnswer(ctx, "tcp", far, s.at(f.local.IPv4()), s.at(f.local.IPv6()))
+				f.expectAnswer(ctx, "tcp", far, f.atNodeIPs(s)...)
 				s.update(ctx, atNodePort(s.nodePort()+1000))
 				s.setEndpoints(ctx, near.endpoint())
-				f.expectAnswer(ctx, "tcp", near, s.at(f.local.IPv4()), s.at(f.local.IPv6()))
+				f.expectAnswer(ctx, "tcp", near, f.atNodeIPs(s)...)
 			}
 			stock = f.observe(ctx, f.stock("--profiling"), change)
 			Expect(f.local.SetSysctl(routeLocalnet, "0")).To(Succeed())

@@ -46,6 +46,15 @@ type fixture struct {
 	processes []*cluster.Process
 }
 
+// stackForRestarts is for specs that start kube-proxy many times. In ipvs mode
+// each family's sync runs dozens of commands, often under emulation.
+func stackForRestarts(mode string) cluster.Stack {
+	if mode == ipvs {
+		return cluster.IPv4Only
+	}
+	return cluster.DualStack
+}
+
 // openFixtures are those that a failure may have to do with.
 var openFixtures []*fixture
 
@@ -175,6 +184,15 @@ func (f *fixture) loopbacks() []netip.Addr {
 		cluster.IPv6Only:  {loopback6},
 		cluster.DualStack: {loopback4, loopback6},
 	}[f.stack]
+}
+
+// atNodeIPs returns a Service's first NodePort at the local node's own addresses.
+func (f *fixture) atNodeIPs(s *service) []netip.AddrPort {
+	var addrs []netip.AddrPort
+	for _, ip := range f.local.IPs {
+		addrs = append(addrs, s.at(ip))
+	}
+	return addrs
 }
 
 // metric returns a function, for Eventually, that adds up the samples of one of

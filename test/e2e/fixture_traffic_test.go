@@ -160,7 +160,17 @@ func beReset() types.GomegaMatcher   { return MatchError(syscall.ECONNRESET) }
 func (f *fixture) expectAnswer(ctx context.Context, network string, b *backend, addrs ...netip.AddrPort) {
 	GinkgoHelper()
 	for _, addr := range addrs {
-		Eventually(f.asking(ctx, network, addr)).Should(Equal(b.Name), "asking %s over %s", addr, network)
+		// Rules that are half written can swallow a packet, so early tries are short.
+		limit := 500 * time.Millisecond
+		Eventually(func() (string, error) {
+			ctx, cancel := context.WithTimeout(ctx, limit)
+			defer cancel()
+			name, err := ask(ctx, f.local.Host, network, addr)
+			if ctx.Err() != nil {
+				limit += limit / 2
+			}
+			return name, err
+		}).Should(Equal(b.Name), "asking %s over %s", addr, network)
 	}
 }
 

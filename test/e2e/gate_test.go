@@ -36,13 +36,13 @@ var _ = describeModes("the gate's life", allModes, func(mode string) {
 		s   *service
 	)
 	BeforeEach(func(ctx context.Context) {
-		f = newFixture(ctx, mode, cluster.DualStack)
+		f = newFixture(ctx, mode, stackForRestarts(mode))
 		pod = f.addBackend(ctx, f.remote)
 		s = f.addServiceFor(ctx, pod)
 	})
 	expectNodeIPsServed := func(ctx context.Context) {
 		GinkgoHelper()
-		f.expectAnswer(ctx, "tcp", pod, s.at(f.local.IPv4()), s.at(f.local.IPv6()))
+		f.expectAnswer(ctx, "tcp", pod, f.atNodeIPs(s)...)
 	}
 
 	It("goes off, on, off and on over the same kernel state", func(ctx context.Context) {
@@ -52,12 +52,12 @@ var _ = describeModes("the gate's life", allModes, func(mode string) {
 			expectNodeIPsServed(ctx)
 			Expect(f.sockets(ctx, s.nodePort())).To(BeEmpty())
 			Expect(must(f.local.Metrics(ctx, f.metricsAddress))).NotTo(HaveKey(metricPrefix + "connections_total"))
-			Expect(f.failing(ctx, "tcp", s.at(loopback6))()).To(beRefused())
 			if mode == iptables {
 				f.expectAnswer(ctx, "tcp", pod, s.at(loopback4))
+				f.expectRefused(ctx, "tcp", s.at(loopback6))
 				Expect(f.local.Rules(ctx)).NotTo(ContainSubstring(ourRuleComment))
 			} else {
-				Expect(f.failing(ctx, "tcp", s.at(loopback4))()).To(beRefused())
+				f.expectRefused(ctx, "tcp", s.addrs()...)
 			}
 			f.stopProxy(ctx)
 
@@ -89,6 +89,10 @@ var _ = describeModes("the gate's life", allModes, func(mode string) {
 		"iptables mode":      {Mode: iptables},
 		"its nftables alpha": {Mode: nftables, Args: listOf("primary,localhost", "--feature-gates="+alphaGate+"=true")},
 	} {
+		if mode == ipvs && stock.Mode == nftables {
+			// The alpha's rules go with the rest of the table, as in the switch above.
+			continue
+		}
 		It("serves over what stock kube-proxy left in "+name, func(ctx context.Context) {
 			stock.Binary = cluster.StockKubeProxy
 			f.startKubeProxy(ctx, stock)

@@ -40,7 +40,7 @@ func poolSpecs(f *fixture) {
 		It("crosses nodes under external policy Local when this one has no endpoint", func(ctx context.Context) {
 			s := f.addServiceFor(ctx, far, externalLocal, alsoOver(v1.ProtocolUDP))
 			// Once the node's own address answers, so do any rules that could drop loopback.
-			f.expectAnswer(ctx, "tcp", far, s.at(f.local.IPv4()), s.at(f.local.IPv6()))
+			f.expectAnswer(ctx, "tcp", far, f.atNodeIPs(s)...)
 			f.expectAnswer(ctx, "tcp", far, f.comparableAddrs(s)...)
 		})
 

@@ -74,7 +74,7 @@ func dnsSpecs(f *fixture) {
 
 var _ = describeModes("UDP", allModes, func(mode string) {
 	It("gets no socket without its gate, and a warning where the kernel used to serve it", func(ctx context.Context) {
-		f := newFixture(ctx, mode, cluster.DualStack)
+		f := newFixture(ctx, mode, stackForRestarts(mode))
 		pod := f.addBackend(ctx, f.remote)
 		f.startKubeProxy(ctx, f.ours(mainGateOn))
 		for range 2 {
