@@ -41,6 +41,9 @@ ip link set lo up
 ip link set eth0 up
 ip address add 10.0.2.15/24 dev eth0
 
+# kube-proxy runs modprobe itself, and skips its IPVS clean-up if that fails.
+export MODPROBE_OPTIONS="--dirname $kernel"
+
 cp /command /host/run/command
 status=0
 if $terminal; then
