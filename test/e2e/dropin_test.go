@@ -91,6 +91,7 @@ var _ = describeModes("beside stock kube-proxy", allModes, func(mode string) {
 		})
 		It("leaves nothing more after --cleanup", func() {
 			Expect(len(ours.rulesAfterCleanup)).To(BeNumerically("<", len(ours.rules)))
+			Expect(ours.rulesAfterCleanup).NotTo(ContainElement(MatchRegexp(`KUBE-SVC-|table ip6? kube-proxy|^TCP `)))
 			Expect(without(ours.rulesAfterCleanup, stock.rulesAfterCleanup)).To(BeEmpty())
 		})
 		It("resolves the same configuration", func() {

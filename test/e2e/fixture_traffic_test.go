@@ -119,12 +119,17 @@ func ask(ctx context.Context, from *cluster.Host, network string, addr netip.Add
 		return "", err
 	}
 	defer func() { _ = conn.Close() }()
-	return askOver(conn)
+	deadline, _ := ctx.Deadline()
+	return askUntil(conn, deadline)
 }
 
 // askOver is ask on a TCP connection that is new, or on any UDP socket.
 func askOver(conn net.Conn) (string, error) {
-	if err := conn.SetDeadline(time.Now().Add(attemptTimeout())); err != nil {
+	return askUntil(conn, time.Now().Add(attemptTimeout()))
+}
+
+func askUntil(conn net.Conn, deadline time.Time) (string, error) {
+	if err := conn.SetDeadline(deadline); err != nil {
 		return "", err
 	}
 	if _, isUDP := conn.(*net.UDPConn); isUDP {
@@ -144,6 +149,22 @@ func (f *fixture) asking(ctx context.Context, network string, addr netip.AddrPor
 	return func() (string, error) { return ask(ctx, f.local.Host, network, addr) }
 }
 
+// retrying is asking with tries that start short, because a packet that is sent
+// in the middle of a change may be lost.
+func (f *fixture) retrying(ctx context.Context, network string, addr netip.AddrPort) func() (string, error) {
+	limit := 500 * time.Millisecond
+	return func() (string, error) {
+		start := time.Now()
+		ctx, cancel := context.WithTimeout(ctx, limit)
+		defer cancel()
+		name, err := ask(ctx, f.local.Host, network, addr)
+		if time.Since(start) >= limit {
+			limit += limit / 2
+		}
+		return name, err
+	}
+}
+
 // failing returns a function, for Eventually, that gives the error with which
 // ask fails on the local node.
 func (f *fixture) failing(ctx context.Context, network string, addr netip.AddrPort) func() error {
@@ -160,17 +181,7 @@ func beReset() types.GomegaMatcher   { return MatchError(syscall.ECONNRESET) }
 func (f *fixture) expectAnswer(ctx context.Context, network string, b *backend, addrs ...netip.AddrPort) {
 	GinkgoHelper()
 	for _, addr := range addrs {
-		// Rules that are half written can swallow a packet, so early tries are short.
-		limit := 500 * time.Millisecond
-		Eventually(func() (string, error) {
-			ctx, cancel := context.WithTimeout(ctx, limit)
-			defer cancel()
-			name, err := ask(ctx, f.local.Host, network, addr)
-			if ctx.Err() != nil {
-				limit += limit / 2
-			}
-			return name, err
-		}).Should(Equal(b.Name), "asking %s over %s", addr, network)
+		Eventually(f.retrying(ctx, network, addr)).Should(Equal(b.Name), "asking %s over %s", addr, network)
 	}
 }
 
@@ -178,7 +189,11 @@ func (f *fixture) expectAnswer(ctx context.Context, network string, b *backend, 
 func (f *fixture) expectRefused(ctx context.Context, network string, addrs ...netip.AddrPort) {
 	GinkgoHelper()
 	for _, addr := range addrs {
-		Eventually(f.failing(ctx, network, addr)).Should(beRefused(), "asking %s over %s", addr, network)
+		try := f.retrying(ctx, network, addr)
+		Eventually(func() error {
+			_, err := try()
+			return err
+		}).Should(beRefused(), "asking %s over %s", addr, network)
 	}
 }
 

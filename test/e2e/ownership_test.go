@@ -56,7 +56,8 @@ func ownershipSpecs(f *fixture) {
 	It("serves a port soon after another program lets go of it, with no change in the API", func(ctx context.Context) {
 		pod := f.addBackend(ctx, f.remote)
 		s, holder := f.addServiceOnBusyPort(ctx, pod)
-		f.settle(ctx)
+		// Not settle, whose last step is a change that could cause another try.
+		f.expectAnswer(ctx, "tcp", pod, f.addServiceFor(ctx, pod, inStack(cluster.IPv4Only)).addr())
 		Expect(holder.Close()).To(Succeed())
 		// Well before a periodic sync could do it.
 		Eventually(f.asking(ctx, "tcp", s.addr())).WithTimeout(attemptTimeout() + time.Second).Should(Equal(pod.Name))

@@ -47,8 +47,13 @@ func registrySpecs(f *fixture) {
 		})
 
 		for _, loopback := range f.loopbacks() {
+			if f.mode == ipvs {
+				// A pull is slow under emulation, and the spec below makes one in each family.
+				break
+			}
 			It("lets containerd pull 100 MiB through "+loopback.String(), func(ctx context.Context) {
 				s := f.addServiceFor(ctx, r.pod, atNodePort(registryNodePort))
+				f.settle(ctx)
 				f.awaitRegistry(ctx, s.at(loopback))
 				f.startContainerd(ctx).pull(s.at(loopback), image)(ctx)
 			})
@@ -56,6 +61,8 @@ func registrySpecs(f *fixture) {
 
 		It("keeps a pull going while the registry's readiness flaps", func(ctx context.Context) {
 			s := f.addServiceFor(ctx, r.pod, atNodePort(registryNodePort))
+			// Until then, the answer may be that of the last Service with this port.
+			f.settle(ctx)
 			for _, addr := range f.comparableAddrs(s) {
 				f.awaitRegistry(ctx, addr)
 				config, layer := must(image.ConfigName()), must(image.Manifest()).Layers[0].Digest
