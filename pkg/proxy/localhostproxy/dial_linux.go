@@ -13,11 +13,19 @@ import (
 
 var errNoEndpoint = errors.New("there is no endpoint that may be dialled")
 
+// caller is an accepted TCP client.
+type caller struct {
+	fd   int
+	addr netip.AddrPort
+	// late is what the census said of it.
+	late bool
+}
+
 // attempt finds an endpoint for one accepted client, by racing dials. The
 // client's socket is not read until one has won.
 type attempt struct {
-	conn *conn
-	port *port
+	caller caller
+	port   *port
 	// target is the port's target when the client came.
 	target  *target
 	started time.Time
@@ -45,8 +53,9 @@ type dial struct {
 // connect takes over an accepted socket.
 func (p *port) connect(fd int, client netip.AddrPort) {
 	s := p.server
-	a := &attempt{conn: s.newConn(fd, client), port: p, target: p.target, started: s.loop.now}
-	a.conn.attempt = a
+	a := &attempt{caller: caller{fd, client, s.census.enter()}, port: p, target: p.target, started: s.loop.now}
+	s.attempts[a] = struct{}{}
+	s.tcp.active.Inc()
 	a.tick.fire = a.addRivals
 	s.loop.after(s.tuning.rivalDelay, &a.tick)
 	if a.first = a.target.pick(client.Addr(), s.loop.now, p.mayDial); a.first == nil || !a.start(a.first) {
@@ -166,13 +175,15 @@ func (d *dial) ready(events uint32) {
 
 	a.end()
 	d.backend.recover()
-	a.target.stick(a.conn.clientAddr.Addr(), d.backend, s.loop.now)
+	a.target.stick(a.caller.addr.Addr(), d.backend, s.loop.now)
 	s.tcp.connected.Inc()
 	s.dialTime.Observe(s.loop.now.Sub(a.started).Seconds())
 	if logger := s.logger.V(4); logger.Enabled() {
-		logger.Info("Connected a localhost client", "client", a.conn.clientAddr, "socket", a.port.socket, "service", a.target.service, "endpoint", d.backend.addr)
+		logger.Info("Connected a localhost client", "client", a.caller.addr, "socket", a.port.socket, "service", a.target.service, "endpoint", d.backend.addr)
 	}
-	a.conn.startRelay(d.fd, err)
+	s.loop.unwatch(d.fd)
+	s.nextWorker = (s.nextWorker + 1) % len(s.workers)
+	s.workers[s.nextWorker].adopt(a.caller, d.fd, err)
 }
 
 func (a *attempt) giveUp() {
@@ -180,7 +191,14 @@ func (a *attempt) giveUp() {
 		a.cause = errNoEndpoint
 	}
 	a.port.reportTurnedAway(a.target, a.cause)
-	a.conn.reset()
+	a.abort()
+}
+
+// abort resets the client.
+func (a *attempt) abort() {
+	closeFD(a.caller.fd)
+	a.end()
+	a.port.server.forget(a.caller)
 }
 
 // end abandons the dials that are still under way.
@@ -193,5 +211,5 @@ func (a *attempt) end() {
 			a.port.blame(d.backend, unix.ETIMEDOUT)
 		}
 	}
-	a.conn.attempt = nil
+	delete(s.attempts, a)
 }

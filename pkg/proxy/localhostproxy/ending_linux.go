@@ -24,8 +24,8 @@ func (c *conn) settle() {
 			_ = unix.Shutdown(s.peer.fd, unix.SHUT_WR)
 			s.peer.shut = true
 		}
-		if err := c.server.loop.watch(s.fd, s.wanted(), s); err != nil {
-			c.server.logger.V(4).Info("Cannot watch a localhost connection", "client", c.clientAddr, "err", err)
+		if err := c.worker.loop.watch(s.fd, s.wanted(), s); err != nil {
+			c.worker.server.logger.V(4).Info("Cannot watch a localhost connection", "client", c.caller.addr, "err", err)
 			c.reset()
 			return
 		}
@@ -54,7 +54,7 @@ type flush struct {
 }
 
 func (c *conn) flushFrom(dead *side) {
-	loop, tuning, survivor := c.server.loop, &c.server.tuning, dead.peer
+	loop, tuning, survivor := c.worker.loop, &c.worker.server.tuning, dead.peer
 	queued, err := unix.IoctlGetInt(survivor.fd, unix.SIOCOUTQ)
 	if err != nil || queued == 0 && dead.forwarded() {
 		c.reset()
@@ -100,18 +100,15 @@ func (c *conn) reset() {
 }
 
 func (c *conn) end(how string) {
-	s := c.server
-	s.loop.close(c.client.fd)
-	if c.attempt != nil {
-		c.attempt.end()
-	} else {
-		s.loop.close(c.endpoint.fd)
-	}
+	w, s := c.worker, c.worker.server
+	w.loop.close(c.client.fd)
+	w.loop.close(c.endpoint.fd)
 	if c.flush != nil {
-		s.loop.cancel(&c.flush.poll)
+		w.loop.cancel(&c.flush.poll)
 	}
-	s.forget(c)
+	delete(w.conns, c)
+	s.forget(c.caller)
 	if logger := s.logger.V(4); logger.Enabled() {
-		logger.Info("Localhost connection ended", "client", c.clientAddr, "how", how, "bytesToEndpoint", c.endpoint.sent, "bytesToClient", c.client.sent)
+		logger.Info("Localhost connection ended", "client", c.caller.addr, "how", how, "bytesToEndpoint", c.endpoint.sent, "bytesToClient", c.client.sent)
 	}
 }

@@ -175,11 +175,17 @@ func (f *fixture) addr(service *v1.Service) netip.AddrPort {
 // pause holds up the data path, so that a test can line up what it will find.
 func (f *fixture) pause() (resume func()) {
 	paused, resumed := make(chan struct{}), make(chan struct{})
-	go f.proxy.server.loop.do(func() {
-		close(paused)
-		<-resumed
-	})
-	<-paused
+	loops := []*loop{f.proxy.server.loop}
+	for _, w := range f.proxy.server.workers {
+		loops = append(loops, w.loop)
+	}
+	for _, l := range loops {
+		go l.do(func() {
+			paused <- struct{}{}
+			<-resumed
+		})
+		<-paused
+	}
 	resume = sync.OnceFunc(func() { close(resumed) })
 	f.t.Cleanup(resume)
 	return resume

@@ -25,6 +25,10 @@ type loop struct {
 	epoll, wake int
 	done        chan struct{}
 
+	// inboxMu guards inbox. It is not mu, so that post never waits for a turn.
+	inboxMu sync.Mutex
+	inbox   []func()
+
 	// mu guards the fields below, and everything that handlers and timers touch.
 	mu sync.Mutex
 	// now is when the current turn began.
@@ -98,6 +102,7 @@ func (l *loop) turn(events []unix.EpollEvent) (timeout int, running bool) {
 			w.handler.ready(event.Events)
 		}
 	}
+	l.runInbox()
 	for len(l.timers) > 0 {
 		next := l.timers[0]
 		if wait := next.when.Sub(l.now); wait > 0 {
@@ -110,7 +115,7 @@ func (l *loop) turn(events []unix.EpollEvent) (timeout int, running bool) {
 }
 
 // do runs f from another goroutine as if it were a handler, unless the loop
-// has stopped. f may stop the loop by setting stopped.
+// has stopped.
 func (l *loop) do(f func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -119,8 +124,44 @@ func (l *loop) do(f func()) {
 	}
 	l.now = time.Now()
 	f()
-	// f may have set a timer. The write can fail only after 2^64 others.
+	// f may have set a timer.
+	l.wakeUp()
+}
+
+// post has the loop run f soon. The loop must not have been stopped.
+func (l *loop) post(f func()) {
+	l.inboxMu.Lock()
+	l.inbox = append(l.inbox, f)
+	first := len(l.inbox) == 1
+	l.inboxMu.Unlock()
+	if first {
+		l.wakeUp()
+	}
+}
+
+func (l *loop) runInbox() {
+	l.inboxMu.Lock()
+	inbox := l.inbox
+	l.inbox = nil
+	l.inboxMu.Unlock()
+	for _, f := range inbox {
+		f()
+	}
+}
+
+func (l *loop) wakeUp() {
+	// The write can fail only after 2^64 others.
 	_, _ = unix.Write(l.wake, []byte{1, 0, 0, 0, 0, 0, 0, 0})
+}
+
+// stop runs what has been posted and then last, and waits for the loop to end.
+func (l *loop) stop(last func()) {
+	l.do(func() {
+		l.runInbox()
+		last()
+		l.stopped = true
+	})
+	<-l.done
 }
 
 // watch sends fd's events to h. For a descriptor that is watched already it
@@ -142,6 +183,15 @@ func (l *loop) watch(fd int, events uint32, h handler) error {
 	}
 	l.watches[fd] = watch{handler: h, events: events, serial: w.serial}
 	return nil
+}
+
+// unwatch forgets a descriptor that stays open, if it is watched.
+func (l *loop) unwatch(fd int) {
+	if fd < len(l.watches) && l.watches[fd].events != 0 {
+		l.watches[fd] = watch{}
+		// This fails only for a descriptor that is not watched.
+		_ = unix.EpollCtl(l.epoll, unix.EPOLL_CTL_DEL, fd, nil)
+	}
 }
 
 // close closes a descriptor that may be watched.

@@ -3,19 +3,16 @@ package localhostproxy
 import (
 	"bytes"
 	"errors"
-	"net/netip"
 
 	"golang.org/x/sys/unix"
 	"k8s.io/component-base/metrics"
 )
 
-// conn is one client's TCP connection, from accept to close.
+// conn is one client's TCP connection, from reaching an endpoint to its close.
 type conn struct {
-	server           *server
-	clientAddr       netip.AddrPort
+	worker           *worker
+	caller           caller
 	client, endpoint side
-	// attempt is set until there is an endpoint.
-	attempt *attempt
 	// flush is set once one side is dead.
 	flush *flush
 }
@@ -48,25 +45,6 @@ type side struct {
 	backlog []byte
 	sent    int64
 	meter   metrics.CounterMetric
-}
-
-func (s *server) newConn(fd int, clientAddr netip.AddrPort) *conn {
-	c := &conn{server: s, clientAddr: clientAddr}
-	c.client = side{conn: c, peer: &c.endpoint, fd: fd, meter: s.tcp.toClient}
-	c.endpoint = side{conn: c, peer: &c.client, fd: -1, meter: s.tcp.toEndpoint}
-	s.conns[c] = struct{}{}
-	s.tcp.active.Inc()
-	return c
-}
-
-// startRelay takes over the winning dial's socket, and the error that has been
-// taken from it, if any.
-func (c *conn) startRelay(fd int, err error) {
-	c.endpoint.fd = fd
-	if err != nil {
-		c.endpoint.die(err)
-	}
-	c.settle()
 }
 
 func (s *side) ready(events uint32) {
@@ -111,7 +89,7 @@ func (s *side) forward() {
 	if !s.readable() || s.bulk && s.splice() {
 		return
 	}
-	buffer := s.conn.server.buffer
+	buffer := s.conn.worker.buffer
 	n, err := unix.Read(s.fd, buffer)
 	switch {
 	case n > 0:

@@ -153,7 +153,7 @@ func (p *port) reportTurnedAway(t *target, err error) {
 		p.meters.overLimit.Inc()
 		if clients, ok := s.limitLog.allow(s.loop.now); ok {
 			s.logger.Error(err, "Turning localhost clients away at the connection limit; raise the limit on open files (RLIMIT_NOFILE)",
-				"openFilesLimit", s.budget.limit, "connections", len(s.conns), "clients", clients)
+				"openFilesLimit", s.budget.limit, "connections", s.census.open(), "clients", clients)
 		}
 	case isLocal(err):
 		p.meters.localError.Inc()

@@ -8,18 +8,23 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// server owns every socket of one Proxy. Once it has started, it is touched
-// only by the loop's handlers and timers, and within loop.do.
+// server owns the ports of one Proxy, finds endpoints for their clients, and
+// relays UDP. It hands each TCP connection to a worker once that is made.
 type server struct {
-	logger klog.Logger
-	config Config
-	tuning tuning
-	loop   *loop
-	budget budget
-
+	logger    klog.Logger
+	config    Config
+	tuning    tuning
 	tcp, udp  *meters
 	datagrams udpMeters
 	dialTime  metrics.ObserverMetric
+	workers   []*worker
+	census    census
+
+	// loop guards the fields below.
+	loop       *loop
+	budget     budget
+	attempts   map[*attempt]struct{}
+	nextWorker int
 	// Faults of the node, which would otherwise be logged for every client.
 	limitLog, localErrorLog, acceptLog throttle
 
@@ -29,16 +34,8 @@ type server struct {
 	rebind   timer
 	released bool
 
-	// buffer and pipe carry bytes within one event, and are empty in between.
+	// buffer carries one datagram at a time.
 	buffer []byte
-	pipe   pipe
-
-	conns map[*conn]struct{}
-	// awaited has the connections that were open when a shutdown began, and
-	// drained is closed when they have all ended. Both are nil until then.
-	awaited map[*conn]struct{}
-	drained chan struct{}
-
 	// flows has every *flow, the longest idle first.
 	flows       list.List
 	expireFlows timer
@@ -62,24 +59,27 @@ func startServer(logger klog.Logger, config Config, tuning tuning) (*server, err
 		dialTime: dialDuration.WithLabelValues(string(config.Family), string(v1.ProtocolTCP)),
 		targets:  map[targetKey]*target{},
 		ports:    map[Socket]*port{},
-		conns:    map[*conn]struct{}{},
-		// The largest UDP datagram fits.
-		buffer: make([]byte, 64<<10),
+		attempts: map[*attempt]struct{}{},
 	}
 	if config.UDP {
 		s.udp, s.datagrams = newMeters(config.Family, v1.ProtocolUDP), newUDPMeters(config.Family)
+		s.buffer = make([]byte, bufferSize)
 	}
 	meterSkipped(config.Family, nil, nil)
 	s.rebind.fire = s.retryUnboundPorts
 	s.expireFlows.fire = s.closeIdleFlows
 
 	var err error
-	if s.pipe, err = openPipe(); err != nil {
+	if s.loop, err = startLoop(); err != nil {
 		return nil, err
 	}
-	if s.loop, err = startLoop(); err != nil {
-		s.pipe.close()
-		return nil, err
+	for range tuning.workers {
+		w, err := startWorker(s)
+		if err != nil {
+			s.stop()
+			return nil, err
+		}
+		s.workers = append(s.workers, w)
 	}
 	return s, nil
 }
@@ -108,48 +108,32 @@ func (s *server) closePorts() {
 // drain returns a channel that is closed once the connections that are open
 // now have ended.
 func (s *server) drain() <-chan struct{} {
-	drained := s.loop.done
 	s.loop.do(func() {
-		if s.drained == nil {
-			for _, p := range s.ports {
-				p.admitWaiting()
-			}
-			s.drained, s.awaited = make(chan struct{}), map[*conn]struct{}{}
-			for c := range s.conns {
-				s.awaited[c] = struct{}{}
-			}
-			s.logger.V(2).Info("Waiting for open connections to end", "connections", len(s.awaited))
-			if len(s.awaited) == 0 {
-				close(s.drained)
-			}
+		for _, p := range s.ports {
+			p.admitWaiting()
 		}
-		drained = s.drained
 	})
-	return drained
+	s.logger.V(2).Info("Waiting for open connections to end", "connections", s.census.open())
+	return s.census.drain()
 }
 
-// forget is called once for each connection, when it has ended.
-func (s *server) forget(c *conn) {
-	delete(s.conns, c)
+// forget is called once for each client, from any loop, when it has gone.
+func (s *server) forget(client caller) {
 	s.tcp.active.Dec()
-	if _, ok := s.awaited[c]; ok {
-		if delete(s.awaited, c); len(s.awaited) == 0 {
-			close(s.drained)
-		}
-	}
+	s.census.leave(client.late)
 }
 
 func (s *server) stop() {
-	s.loop.do(func() {
+	s.loop.stop(func() {
 		s.closePorts()
-		if len(s.conns) > 0 {
-			s.logger.Info("Resetting the localhost connections that are still open", "connections", len(s.conns))
+		if open := s.census.open(); open > 0 {
+			s.logger.Info("Resetting the localhost connections that are still open", "connections", open)
 		}
-		for c := range s.conns {
-			c.reset()
+		for a := range s.attempts {
+			a.abort()
 		}
-		s.pipe.close()
-		s.loop.stopped = true
 	})
-	<-s.loop.done
+	for _, w := range s.workers {
+		w.stop()
+	}
 }

@@ -13,7 +13,7 @@ const (
 	pipeSize = 1 << 20
 )
 
-// pipe is what splice moves bytes through. All of a server's connections share
+// pipe is what splice moves bytes through. All of a worker's connections share
 // one, and each leaves it empty, so a reader that stalls holds none.
 type pipe struct {
 	out, in int
@@ -38,7 +38,7 @@ func (p pipe) close() {
 // false to leave the event to read: splice stops at an urgent byte as it does
 // at the end of the stream, so only read can tell what "nothing" means.
 func (s *side) splice() bool {
-	to, shared := s.peer, s.conn.server.pipe
+	to, shared := s.peer, s.conn.worker.pipe
 	room, err := sendRoom(to.fd)
 	if err != nil {
 		return false

@@ -1,6 +1,9 @@
 package localhostproxy
 
-import "time"
+import (
+	"runtime"
+	"time"
+)
 
 const (
 	defaultBindGrace = 3 * time.Second
@@ -19,6 +22,9 @@ const (
 
 // tuning holds the times and limits that tests cannot wait for or reach.
 type tuning struct {
+	// workers is how many loops relay TCP connections.
+	workers int
+
 	// rivalDelay is how long an endpoint may be silent before another is dialled.
 	rivalDelay time.Duration
 	// dialTimeout bounds all the dials for one client together.
@@ -45,6 +51,7 @@ type tuning struct {
 
 func defaultTuning() tuning {
 	return tuning{
+		workers:      min(runtime.GOMAXPROCS(0), 4),
 		rivalDelay:   250 * time.Millisecond,
 		dialTimeout:  5 * time.Second,
 		resetGrace:   2 * time.Second,
