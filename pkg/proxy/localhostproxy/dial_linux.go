@@ -63,7 +63,7 @@ func (p *port) connect(fd int, client netip.AddrPort) {
 	}
 }
 
-// start reports whether a dial to b is under way.
+// start reports whether a dial to b is under way, or has won already.
 func (a *attempt) start(b *backend) bool {
 	s := a.port.server
 	ceiling, _ := s.budget.ceilings(s.loop.now)
@@ -75,6 +75,11 @@ func (a *attempt) start(b *backend) bool {
 	d := &dial{attempt: a, backend: b, fd: fd, started: s.loop.now}
 	if err = setStreamOptions(fd, &s.tuning); err == nil {
 		err = connectSocket(fd, b.addr)
+	}
+	if err == nil && b == a.first && isConnected(fd) {
+		// A pod on this node has answered by the time connect returns.
+		a.succeed(d, nil)
+		return true
 	}
 	if err == nil {
 		err = s.loop.watch(fd, unix.EPOLLOUT, d)
@@ -172,7 +177,13 @@ func (d *dial) ready(events uint32) {
 		a.replaceFailedDial()
 		return
 	}
+	a.succeed(d, err)
+}
 
+// succeed hands the client and the winning dial to a worker, with the error
+// that has been taken from the dial's socket, if any.
+func (a *attempt) succeed(d *dial, err error) {
+	s := a.port.server
 	a.end()
 	d.backend.recover()
 	a.target.stick(a.caller.addr.Addr(), d.backend, s.loop.now)

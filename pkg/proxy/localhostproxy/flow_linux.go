@@ -13,7 +13,7 @@ import (
 // flow links one UDP client to one endpoint, through a socket of its own.
 type flow struct {
 	listener *udpListener
-	client   unix.Sockaddr
+	client   netip.AddrPort
 	backend  *backend
 	fd       int
 	drops    dropCounter
@@ -28,8 +28,8 @@ type flow struct {
 
 // flowFor returns a client's flow, which it makes or moves if need be. It
 // returns nil if there can be none.
-func (l *udpListener) flowFor(client unix.Sockaddr) *flow {
-	s, addr := l.server, fromSockaddr(client)
+func (l *udpListener) flowFor(addr netip.AddrPort) *flow {
+	s := l.server
 	f := l.flows[addr]
 	if f != nil && !f.failed && !f.backend.gone {
 		return f
@@ -46,7 +46,7 @@ func (l *udpListener) flowFor(client unix.Sockaddr) *flow {
 	}
 	err := errNoEndpoint
 	for b != nil {
-		if f, err = l.openFlow(client, b); err == nil || isLocal(err) {
+		if f, err = l.openFlow(addr, b); err == nil || isLocal(err) {
 			break
 		}
 		// Blame leaves b unhealthy, so each endpoint is tried once.
@@ -66,7 +66,7 @@ func (l *udpListener) flowFor(client unix.Sockaddr) *flow {
 	return f
 }
 
-func (l *udpListener) openFlow(client unix.Sockaddr, b *backend) (*flow, error) {
+func (l *udpListener) openFlow(client netip.AddrPort, b *backend) (*flow, error) {
 	s := l.server
 	ceiling, _ := s.budget.ceilings(s.loop.now)
 	// With a quarter for each family, TCP always has half of the descriptors.
@@ -93,7 +93,7 @@ func (l *udpListener) openFlow(client unix.Sockaddr, b *backend) (*flow, error) 
 	if l.flows == nil {
 		l.flows = map[netip.AddrPort]*flow{}
 	}
-	l.flows[fromSockaddr(client)] = f
+	l.flows[client] = f
 	f.place = s.flows.PushBack(f)
 	l.meters.active.Inc()
 	if !s.expireFlows.isSet() {
@@ -129,24 +129,21 @@ func (f *flow) send(datagram []byte) {
 // ready passes the endpoint's datagrams on to the client.
 func (f *flow) ready(uint32) {
 	l, s := f.listener, f.listener.server
-	for i := range datagramBatch {
-		n, err := unix.Read(f.fd, s.buffer)
-		if err != nil {
-			if f.noteRejection(err) {
-				s.datagrams.rejected.Inc()
-			}
-			f.drops.update(s, f.fd, i > 1)
-			return
-		}
+	n, err := s.reader.read(f.fd)
+	if f.noteRejection(err) {
+		s.datagrams.rejected.Inc()
+	}
+	for i := range n {
 		f.touch()
 		f.backend.recover()
-		if err := unix.Sendto(l.fd, s.buffer[:n], 0, f.client); err != nil {
+		datagram := s.reader.payload(i)
+		if err := unix.Sendto(l.fd, datagram, 0, toSockaddr(f.client)); err != nil {
 			s.datagrams.sendFailed.Inc()
 			continue
 		}
-		l.meters.toClient.Add(float64(n))
+		l.meters.toClient.Add(float64(len(datagram)))
 	}
-	f.drops.update(s, f.fd, true)
+	f.drops.update(s, f.fd, n > 1)
 }
 
 // noteRejection reports whether err says that the endpoint cannot be reached,
@@ -174,7 +171,7 @@ func (f *flow) close() {
 	l := f.listener
 	l.server.loop.close(f.fd)
 	l.server.flows.Remove(f.place)
-	delete(l.flows, fromSockaddr(f.client))
+	delete(l.flows, f.client)
 	l.meters.active.Dec()
 }
 

@@ -34,8 +34,7 @@ type server struct {
 	rebind   timer
 	released bool
 
-	// buffer carries one datagram at a time.
-	buffer []byte
+	reader *datagramReader
 	// flows has every *flow, the longest idle first.
 	flows       list.List
 	expireFlows timer
@@ -63,7 +62,7 @@ func startServer(logger klog.Logger, config Config, tuning tuning) (*server, err
 	}
 	if config.UDP {
 		s.udp, s.datagrams = newMeters(config.Family, v1.ProtocolUDP), newUDPMeters(config.Family)
-		s.buffer = make([]byte, bufferSize)
+		s.reader = newDatagramReader()
 	}
 	meterSkipped(config.Family, nil, nil)
 	s.rebind.fire = s.retryUnboundPorts

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"syscall"
 	"time"
 	"unsafe"
 
@@ -69,6 +70,11 @@ func connectSocket(fd int, addr netip.AddrPort) error {
 		return os.NewSyscallError("connect", unix.ECONNREFUSED)
 	}
 	return nil
+}
+
+func isConnected(fd int) bool {
+	_, err := syscall.Getpeername(fd)
+	return err == nil
 }
 
 // closeFD frees the descriptor whatever close returns.

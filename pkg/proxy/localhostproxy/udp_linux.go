@@ -8,13 +8,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// datagramBatch bounds the datagrams taken from one socket in one turn.
-	datagramBatch = 64
-	// udpQueueSize is asked for as a port's receive buffer, which all its clients
-	// share. The kernel cuts it down to net.core.rmem_max.
-	udpQueueSize = 4 << 20
-)
+// udpQueueSize is asked for as a port's receive buffer, which all its clients
+// share. The kernel cuts it down to net.core.rmem_max.
+const udpQueueSize = 4 << 20
 
 // udpListener is the transport of a UDP port.
 type udpListener struct {
@@ -47,28 +43,31 @@ func (l *udpListener) detach() {
 }
 
 func (l *udpListener) ready(uint32) {
-	l.receive(datagramBatch)
+	l.receive()
 }
 
 func (l *udpListener) admitWaiting() {
-	l.receive(maxWaiting)
-}
-
-func (l *udpListener) receive(limit int) {
-	s := l.server
-	for i := range limit {
-		n, from, err := unix.Recvfrom(l.fd, s.buffer, 0)
-		if err != nil {
-			l.drops.update(s, l.fd, i > 1)
+	for range maxWaiting / datagramBatch {
+		if l.receive() < datagramBatch {
 			return
 		}
-		if f := l.flowFor(from); f != nil {
-			f.send(s.buffer[:n])
+	}
+}
+
+// receive passes on one batch, and returns its size.
+func (l *udpListener) receive() int {
+	s := l.server
+	// An unconnected socket has no error to tell but that it is empty.
+	n, _ := s.reader.read(l.fd)
+	for i := range n {
+		if f := l.flowFor(s.reader.sender(i)); f != nil {
+			f.send(s.reader.payload(i))
 		} else {
 			s.datagrams.noFlow.Inc()
 		}
 	}
-	l.drops.update(s, l.fd, true)
+	l.drops.update(s, l.fd, n > 1)
+	return n
 }
 
 // dropCounter follows the kernel's count of the datagrams that did not fit a

@@ -1,0 +1,62 @@
+package localhostproxy
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// datagramBatch bounds the datagrams taken from one socket in one turn.
+const datagramBatch = 16
+
+// datagramReader takes a socket's queue with one call of recvmmsg. Reading until
+// EAGAIN would take two calls for a lone datagram. The kernel maps only the
+// pages of its buffers that datagrams have reached.
+type datagramReader struct {
+	headers [datagramBatch]mmsghdr
+	vectors [datagramBatch]unix.Iovec
+	// An IPv4 address fits too.
+	senders [datagramBatch]unix.RawSockaddrInet6
+	buffers [datagramBatch][bufferSize]byte
+}
+
+type mmsghdr struct {
+	unix.Msghdr
+	length uint32
+}
+
+func newDatagramReader() *datagramReader {
+	r := &datagramReader{}
+	for i := range r.headers {
+		r.vectors[i] = unix.Iovec{Base: &r.buffers[i][0], Len: bufferSize}
+		r.headers[i].Msghdr = unix.Msghdr{Name: (*byte)(unsafe.Pointer(&r.senders[i])), Iov: &r.vectors[i], Iovlen: 1}
+	}
+	return r
+}
+
+// read returns how many datagrams it took. They last until the next read.
+func (r *datagramReader) read(fd int) (int, error) {
+	for i := range r.headers {
+		r.headers[i].Namelen = unix.SizeofSockaddrInet6
+	}
+	n, _, errno := unix.Syscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(&r.headers)), datagramBatch, 0, 0, 0)
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), nil
+}
+
+func (r *datagramReader) payload(i int) []byte {
+	return r.buffers[i][:r.headers[i].length]
+}
+
+func (r *datagramReader) sender(i int) netip.AddrPort {
+	from := &r.senders[i]
+	port := binary.BigEndian.Uint16((*[2]byte)(unsafe.Pointer(&from.Port))[:])
+	if from.Family == unix.AF_INET {
+		return netip.AddrPortFrom(netip.AddrFrom4((*unix.RawSockaddrInet4)(unsafe.Pointer(from)).Addr), port)
+	}
+	return netip.AddrPortFrom(netip.AddrFrom16(from.Addr), port)
+}
