@@ -69,9 +69,9 @@ func (l *udpListener) flowFor(addr netip.AddrPort) *flow {
 func (l *udpListener) openFlow(client netip.AddrPort, b *backend) (*flow, error) {
 	s := l.server
 	ceiling, _ := s.budget.ceilings(s.loop.now)
-	// With a quarter for each family, TCP always has half of the descriptors.
+	// With an eighth for each family, TCP always has most of the descriptors.
 	// At the cap the newcomer wins: most old flows are finished DNS queries.
-	for s.flows.Len() >= max(min(s.tuning.maxFlows, ceiling/4), 1) {
+	for s.flows.Len() >= max(min(s.tuning.maxFlows, ceiling/8), 1) {
 		s.longestIdleFlow().close()
 		s.datagrams.evicted.Inc()
 	}

@@ -198,8 +198,8 @@ func TestUDPFlowsCannotStarveTCP(t *testing.T) {
 		p := f.passivePod()
 		addr := f.set(f.service(overBoth), p)
 		f.sendOneShots(addr, p, 1000)
-		if flows := f.metric("active_connections protocol=UDP"); flows > lowLimit/4 {
-			t.Errorf("%d flows hold more than a quarter of %d descriptors", flows, lowLimit)
+		if flows := f.metric("active_connections protocol=UDP"); flows > lowLimit/8 {
+			t.Errorf("%d flows hold more than an eighth of %d descriptors", flows, lowLimit)
 		}
 		// With the test's own ends, these take half of the descriptors.
 		for range lowLimit / 8 {
