@@ -96,8 +96,10 @@ func (p *planner) plan(services proxy.ServicePortMap, endpoints proxy.EndpointsM
 		}
 		in.round = p.round
 		portChanged := !known || in.port != port
+		if !known || portChanged && !key.viaClusterIP && in.port.NodePort() != port.NodePort() {
+			p.layoutStale = true
+		}
 		in.port = port
-		p.layoutStale = p.layoutStale || portChanged
 		if !p.serves(key.service.Protocol) {
 			return
 		}
