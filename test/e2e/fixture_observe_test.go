@@ -68,7 +68,10 @@ func eventsAbout(ctx context.Context, name string) ([]eventsv1.Event, error) {
 	if err != nil {
 		return nil, err
 	}
-	return list.Items, nil
+	// The API server's own repair loops race with the creation of a Service, and say so.
+	return slices.DeleteFunc(list.Items, func(event eventsv1.Event) bool {
+		return strings.HasSuffix(event.ReportingController, "allocator-repair-controller")
+	}), nil
 }
 
 // descriptors returns what each open descriptor of a process is, such as "pipe:[7]".
