@@ -69,7 +69,8 @@ var _ = describeModes("packages", []string{nftables}, func(mode string) {
 
 // packageGoInstall publishes the work tree as a tagged repository, and installs
 // from there. The module cache is covered meanwhile, or it would keep this
-// tree's files as that version for good.
+// tree's files as that version for good. Go's index of modules would too, so it
+// is turned off.
 const packageGoInstall = `set -eu
 cache=$(go env GOMODCACHE)
 export GIT_CONFIG_GLOBAL=$1/gitconfig GIT_CONFIG_NOSYSTEM=1
@@ -82,7 +83,7 @@ git --git-dir="$1/repository" --work-tree=. commit --quiet --message=test
 git --git-dir="$1/repository" tag "$VERSION"
 cd "$1"
 mkdir upper
-GOPRIVATE=$MODULE GOSUMDB=off GOBIN=$1/bin unshare --mount sh -ec '
+GODEBUG=goindex=0 GOPRIVATE=$MODULE GOSUMDB=off GOBIN=$1/bin unshare --mount sh -ec '
 	mount -t tmpfs tmpfs upper
 	mkdir upper/files upper/work
 	mount -t overlay -o "lowerdir=$1,upperdir=$PWD/upper/files,workdir=$PWD/upper/work" overlay "$1"
