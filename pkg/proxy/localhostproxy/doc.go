@@ -19,6 +19,6 @@
 //     left for the rest of the process.
 //   - It makes no API call, and a sync never waits for the network.
 //
-// The data path is one goroutine around epoll. It works on Linux only:
+// The data path is a few goroutines around epoll. It works on Linux only:
 // elsewhere the package compiles, and [New] returns an error.
 package localhostproxy
