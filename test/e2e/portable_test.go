@@ -29,8 +29,8 @@ func portableSpecs(stack cluster.Stack) []func(*fixture) {
 	if stack != cluster.DualStack {
 		return []func(*fixture){reachSpecs}
 	}
-	return []func(*fixture){reachSpecs, poolSpecs, serviceSpecs, udpSpecs, outlivingSpecs, unlessEmulated(
-		topologySpecs, affinitySpecs, failoverSpecs, endingSpecs, ownershipSpecs, reportingSpecs,
+	return []func(*fixture){reachSpecs, poolSpecs, serviceSpecs, udpSpecs, outlivingSpecs, topologySpecs, affinitySpecs, unlessEmulated(
+		failoverSpecs, endingSpecs, ownershipSpecs, reportingSpecs,
 	)}
 }
 
