@@ -80,7 +80,7 @@ func (a *api) watch(ctx context.Context, provider proxy.Provider, publisher conf
 	sieve := newSieve(provider, published)
 	nodeInformers := a.informers(sieve.trim, "", fields.OneTermEqualSelector(metav1.ObjectNameField, a.nodeName).String())
 	nodes := nodeInformers.Core().V1().Nodes()
-	config.NewNodeTopologyConfig(ctx, nodes, 0).RegisterEventHandler(provider)
+	config.NewNodeTopologyConfig(ctx, nodes, 0, provider)
 	nodeInformers.Start(ctx.Done())
 	// The zone should be known before the first client comes.
 	if !cache.WaitForCacheSync(ctx.Done(), nodes.Informer().HasSynced) {

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
 	"slices"
 
@@ -14,6 +13,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/kubernetes/pkg/proxy"
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
+	proxyconfig "k8s.io/kubernetes/pkg/proxy/config"
 	utilnode "k8s.io/kubernetes/pkg/util/node"
 )
 
@@ -31,13 +31,13 @@ func (s *server) takeOverNode(ctx context.Context, fail func(error)) error {
 			manager.OnNodeChange(node)
 		}
 	}
-	nodes := manager.NodeInformer().Informer()
-	_, err := nodes.AddEventHandler(cache.ResourceEventHandlerFuncs{
+	proxyconfig.NewNodeTopologyConfig(ctx, manager.NodeInformer(), s.Config.ConfigSyncPeriod.Duration, s.Proxier)
+	_, err := manager.NodeInformer().Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
 		AddFunc:    func(node any) { changed(node.(*v1.Node)) },
 		UpdateFunc: func(_, node any) { changed(node.(*v1.Node)) },
 		DeleteFunc: func(any) { fail(errors.New("the Node has been deleted")) },
 	})
-	return errors.Join(err, followZone(ctx, nodes, s.Proxier))
+	return err
 }
 
 func (s *server) whyRestart(started *proxy.NodeManager, node *v1.Node) error {
@@ -46,34 +46,6 @@ func (s *server) whyRestart(started *proxy.NodeManager, node *v1.Node) error {
 	}
 	if ips, _ := utilnode.GetNodeHostIPs(node); !slices.EqualFunc(started.NodeIPs(), ips, net.IP.Equal) {
 		return fmt.Errorf("the Node's IPs changed from %v to %v, which takes a restart", started.NodeIPs(), ips)
-	}
-	return nil
-}
-
-// followZone tells provider the node's zone, before it returns and on each change.
-// Kubernetes' server can miss the first value, and then ignores zone hints.
-func followZone(ctx context.Context, nodes cache.SharedInformer, provider proxy.Provider) error {
-	var told map[string]string
-	tell := func(node *v1.Node) {
-		labels := map[string]string{}
-		if zone, found := node.Labels[v1.LabelTopologyZone]; found {
-			labels[v1.LabelTopologyZone] = zone
-		}
-		// Each call costs the proxier a full sync.
-		if !maps.Equal(labels, told) {
-			told = labels
-			provider.OnTopologyChange(labels)
-		}
-	}
-	handler, err := nodes.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc:    func(node any) { tell(node.(*v1.Node)) },
-		UpdateFunc: func(_, node any) { tell(node.(*v1.Node)) },
-	})
-	if err != nil {
-		return fmt.Errorf("following the node's zone: %w", err)
-	}
-	if !cache.WaitFor(ctx, "", handler.HasSyncedChecker()) {
-		return fmt.Errorf("reading the node's zone: %w", context.Cause(ctx))
 	}
 	return nil
 }
