@@ -11,16 +11,13 @@ import (
 	"k8s.io/kubernetes/pkg/proxy"
 	proxyutil "k8s.io/kubernetes/pkg/proxy/util"
 	"k8s.io/utils/ptr"
-
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
 
 // familyMaps holds what a proxier of one family would hold for the wanted Services.
 type familyMaps struct {
-	family   v1.IPFamily
-	nodeName string
-	// sync calls the reconciler.
-	sync syncFunc
+	family     v1.IPFamily
+	nodeName   string
+	reconciler Reconciler
 
 	services  proxy.ServicePortMap
 	endpoints proxy.EndpointsMap
@@ -30,31 +27,12 @@ type familyMaps struct {
 
 func newFamilyMaps(family v1.IPFamily, nodeName string, reconciler Reconciler) *familyMaps {
 	return &familyMaps{
-		family:    family,
-		nodeName:  nodeName,
-		sync:      syncFuncOf(reconciler),
-		services:  proxy.ServicePortMap{},
-		endpoints: proxy.EndpointsMap{},
-		sources:   map[types.NamespacedName]*v1.Service{},
-	}
-}
-
-// syncFunc is given the whole state, and the names of the entries that changed.
-type syncFunc func(proxy.ServicePortMap, proxy.EndpointsMap, map[string]string, []proxy.ServicePortName)
-
-// syncFuncOf asks for a type and not for a method: a Reconciler that embeds a
-// Proxy has SyncChanged too, but expects calls to its own Sync.
-func syncFuncOf(reconciler Reconciler) syncFunc {
-	p, isProxy := reconciler.(*localhostproxy.Proxy)
-	// The first sync replaces whatever the Proxy was given before us.
-	first := true
-	return func(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string, changed []proxy.ServicePortName) {
-		if isProxy && !first {
-			p.SyncChanged(services, endpoints, topologyLabels, changed)
-		} else {
-			reconciler.Sync(services, endpoints, topologyLabels)
-		}
-		first = false
+		family:     family,
+		nodeName:   nodeName,
+		reconciler: reconciler,
+		services:   proxy.ServicePortMap{},
+		endpoints:  proxy.EndpointsMap{},
+		sources:    map[types.NamespacedName]*v1.Service{},
 	}
 }
 

@@ -21,10 +21,11 @@ import (
 // syncPause follows each sync, so that a storm of events is taken in batches.
 const syncPause = 10 * time.Millisecond
 
-// Reconciler is given the whole state of one IP family after each change. It
-// must not keep or edit the maps. *localhostproxy.Proxy is one.
+// Reconciler is given the whole state of one IP family after each change, with the
+// names of the entries that have changed. It must not keep or edit the maps.
+// *localhostproxy.Proxy is one.
 type Reconciler interface {
-	Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string)
+	SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string, changed []proxy.ServicePortName)
 }
 
 // Config says whom a Provider feeds.
@@ -107,7 +108,7 @@ func (p *Provider) syncReconcilers() bool {
 		for _, u := range updates {
 			changed = append(changed, f.apply(u)...)
 		}
-		f.sync(f.services, f.endpoints, topologyLabels, changed)
+		f.reconciler.SyncChanged(f.services, f.endpoints, topologyLabels, changed)
 	}
 	return true
 }

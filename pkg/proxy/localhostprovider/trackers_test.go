@@ -44,7 +44,7 @@ func TestMapsEqualThoseOfKubernetesTrackers(t *testing.T) {
 			Reconcilers:   map[v1.IPFamily]Reconciler{v1.IPv4Protocol: ours[v1.IPv4Protocol], v1.IPv6Protocol: ours[v1.IPv6Protocol]},
 		})
 		for _, f := range p.families {
-			f.sync = wantChangesNamed(t, f.sync)
+			f.reconciler = &changeChecker{t: t, next: f.reconciler}
 		}
 		p.OnServiceSynced()
 		p.OnEndpointSlicesSynced()
@@ -75,20 +75,24 @@ func TestMapsEqualThoseOfKubernetesTrackers(t *testing.T) {
 	}
 }
 
-// wantChangesNamed checks that each sync names every entry that is not the same
+// changeChecker checks that each sync names every entry that is not the same
 // as in the sync before.
-func wantChangesNamed(t *testing.T, next syncFunc) syncFunc {
-	var oldServices proxy.ServicePortMap
-	var oldEndpoints proxy.EndpointsMap
-	return func(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string, changed []proxy.ServicePortName) {
-		for name := range sets.KeySet(services).Union(sets.KeySet(oldServices)).Delete(changed...) {
-			if services[name] != oldServices[name] || !slices.Equal(endpoints[name], oldEndpoints[name]) {
-				t.Fatalf("%s has changed, but the sync names only %v", name, changed)
-			}
+type changeChecker struct {
+	t         *testing.T
+	next      Reconciler
+	services  proxy.ServicePortMap
+	endpoints proxy.EndpointsMap
+}
+
+func (c *changeChecker) SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string,
+	changed []proxy.ServicePortName) {
+	for name := range sets.KeySet(services).Union(sets.KeySet(c.services)).Delete(changed...) {
+		if services[name] != c.services[name] || !slices.Equal(endpoints[name], c.endpoints[name]) {
+			c.t.Fatalf("%s has changed, but the sync names only %v", name, changed)
 		}
-		oldServices, oldEndpoints = maps.Clone(services), maps.Clone(endpoints)
-		next(services, endpoints, topologyLabels, changed)
 	}
+	c.services, c.endpoints = maps.Clone(services), maps.Clone(endpoints)
+	c.next.SyncChanged(services, endpoints, topologyLabels, changed)
 }
 
 // state has, for each Service port, a line about it and one per endpoint.
@@ -115,7 +119,7 @@ func describe(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, inclu
 // snapshot is a Reconciler that keeps a description of its last sync.
 type snapshot struct{ state state }
 
-func (s *snapshot) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, _ map[string]string) {
+func (s *snapshot) SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, _ map[string]string, _ []proxy.ServicePortName) {
 	s.state = describe(services, endpoints, func(types.NamespacedName) bool { return true })
 	for name := range endpoints {
 		if services[name] == nil {
