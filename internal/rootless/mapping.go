@@ -31,8 +31,6 @@ func specFor(socket localhostproxy.Socket) port.Spec {
 
 // socketOf returns the socket that spec publishes, if spec is one of ours.
 func socketOf(spec port.Spec) (socket localhostproxy.Socket, ours bool) {
-	// Those of earlier releases do name the family.
-	spec.Proto = strings.TrimRight(spec.Proto, "46")
 	addr, err := netip.ParseAddr(spec.ParentIP)
 	socket = localhostproxy.Socket{
 		Address:  netip.AddrPortFrom(addr, uint16(spec.ParentPort)),

@@ -28,10 +28,6 @@ func TestOwnMappingsAreRecognised(t *testing.T) {
 		if got, ours := socketOf(spec); !ours || got != socket {
 			t.Errorf("socketOf(%+v) = %s, %t; want %s, true", spec, got, ours, socket)
 		}
-		spec.Proto = proto
-		if got, ours := socketOf(spec); !ours || got != socket {
-			t.Errorf("an earlier release's %+v gives %s, %t", spec, got, ours)
-		}
 	}
 }
 
