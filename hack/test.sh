@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs every test. A stage that fails does not stop the others.
 #
-#   hack/test.sh [unit|cluster|e2e|node|soak]...
+#   hack/test.sh [unit|core|cluster|e2e|node|soak]...
 
 source "$(dirname "$0")/lib.sh"
 source hack/lib-e2e.sh
@@ -21,6 +21,15 @@ stage_unit() {
   fi
   # shellcheck disable=SC2086
   "${test[@]}" $packages
+}
+
+# The core as the patch has it. The overlay hides the add-on's files from Go.
+stage_core() {
+  local overlay=$OUTPUT/core-overlay.json
+  mkdir -p "$OUTPUT"
+  find "$ROOT/pkg/proxy/localhostproxy" -name '*.go' \( -name 'addon*' -o -path '*/internal/snapshot/*' \) -printf '"%p": ""\n' |
+    paste -sd, | sed 's/.*/{"Replace": {&}}/' >"$overlay"
+  go test -overlay "$overlay" ./pkg/proxy/localhostproxy/... ./pkg/proxy/localhosthook
 }
 
 # The tests that start a cluster, other than the two suites.
@@ -47,8 +56,8 @@ stage_node() {
 
 stage_soak() { SOAK_DURATION=15s hack/soak.sh; }
 
-(($#)) || set -- unit cluster e2e node soak
+(($#)) || set -- unit core cluster e2e node soak
 for stage in "$@"; do
-  declare -F "stage_$stage" >/dev/null || die "unknown stage '$stage'; the stages are: unit cluster e2e node soak"
+  declare -F "stage_$stage" >/dev/null || die "unknown stage '$stage'; the stages are: unit core cluster e2e node soak"
 done
 run_stages stage_ "$@"

@@ -14,11 +14,11 @@ import (
 	_ "k8s.io/component-base/metrics/prometheus/version"
 
 	"github.com/localhostproxy/localhostproxy/internal/kubeproxy"
-	"github.com/localhostproxy/localhostproxy/internal/logging"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhosthook"
 )
 
 func main() {
 	status := cli.Run(kubeproxy.NewCommand(os.Args[1:]))
-	logging.Flush()
+	localhosthook.FlushLog()
 	os.Exit(status)
 }

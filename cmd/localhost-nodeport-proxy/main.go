@@ -13,12 +13,12 @@ import (
 	_ "k8s.io/component-base/logs/json/register"
 
 	"github.com/localhostproxy/localhostproxy/internal/addon"
-	"github.com/localhostproxy/localhostproxy/internal/logging"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhosthook"
 )
 
 func main() {
 	err := cli.RunNoErrOutput(addon.NewCommand())
-	logging.Flush()
+	localhosthook.FlushLog()
 	if err != nil {
 		// The kubelet quotes a probe's output, so it should be a plain sentence.
 		fmt.Fprintln(os.Stderr, "Error:", err)

@@ -49,7 +49,7 @@ spec:
               fieldPath: spec.nodeName
         # The probe waits for the first sync, and then the pod is Ready. It gives up
         # after 45 s to report the cause, but a restart would not help. Nothing
-        # probes a running pod: the process ends itself if it is stuck.
+        # probes a running pod: on a loaded node that could time out and cut every stream.
         startupProbe:
           exec:
             # On a TCP port of the host, the old pod would answer for the new one.

@@ -24,6 +24,12 @@ const (
 type dirCopy struct {
 	From string `json:"from"`
 	To   string `json:"to"`
+	// Except has the beginnings of the names of files and directories to leave out.
+	Except []string `json:"except"`
+}
+
+func (c dirCopy) leavesOut(name string) bool {
+	return slices.ContainsFunc(c.Except, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }
 
 func (c dirCopy) apply(repo string, t *tree, allCopies []dirCopy) error {
@@ -36,7 +42,10 @@ func (c dirCopy) apply(repo string, t *tree, allCopies []dirCopy) error {
 		if err != nil {
 			return fmt.Errorf("copying %s: %w", c.From, err)
 		}
-		if entry.IsDir() || strings.HasPrefix(entry.Name(), ".") {
+		if entry.IsDir() && c.leavesOut(entry.Name()) {
+			return fs.SkipDir
+		}
+		if entry.IsDir() || strings.HasPrefix(entry.Name(), ".") || c.leavesOut(entry.Name()) {
 			return nil
 		}
 		content, err := fs.ReadFile(source, name)

@@ -21,7 +21,6 @@ import (
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
 
 	"github.com/localhostproxy/localhostproxy/internal/buildinfo"
-	"github.com/localhostproxy/localhostproxy/internal/logging"
 	"github.com/localhostproxy/localhostproxy/internal/publish"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhosthook"
 )
@@ -79,7 +78,7 @@ func NewCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if err := logging.Apply(logConfig, nil); err != nil {
+			if err := localhosthook.ApplyLogging(logConfig, nil); err != nil {
 				return err
 			}
 			return run(cmd.Context(), opts)

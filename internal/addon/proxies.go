@@ -12,12 +12,7 @@ import (
 
 // dualStack makes one of the two families' proxies.
 type dualStack struct {
-	ipv4, ipv6 *localhostproxy.Proxy
-}
-
-func (d dualStack) Ping() {
-	d.ipv4.Ping()
-	d.ipv6.Ping()
+	ipv4, ipv6 *localhostproxy.Addon
 }
 
 func (d dualStack) Release() {
@@ -39,9 +34,9 @@ func (d dualStack) Connections() map[localhostproxy.Socket]int {
 	return counts
 }
 
-func (d dualStack) SetExtraSockets(sockets map[localhostproxy.Socket]proxy.ServicePortName) {
-	d.ipv4.SetExtraSockets(sockets)
-	d.ipv6.SetExtraSockets(sockets)
+func (d dualStack) Publish(sockets map[localhostproxy.Socket]proxy.ServicePortName) {
+	d.ipv4.Publish(sockets)
+	d.ipv6.Publish(sockets)
 }
 
 func (d dualStack) SetIntercepted(sockets []localhostproxy.Socket) {
@@ -50,8 +45,16 @@ func (d dualStack) SetIntercepted(sockets []localhostproxy.Socket) {
 }
 
 func (d dualStack) Expect(client localhostproxy.Socket) (arrived <-chan struct{}, forget func()) {
-	if client.Address.Addr().Is4() {
-		return d.ipv4.Expect(client)
+	return d.of(client).Expect(client)
+}
+
+func (d dualStack) Busy(port localhostproxy.Socket) bool {
+	return d.of(port).Busy(port)
+}
+
+func (d dualStack) of(socket localhostproxy.Socket) *localhostproxy.Addon {
+	if socket.Address.Addr().Is4() {
+		return d.ipv4
 	}
-	return d.ipv6.Expect(client)
+	return d.ipv6
 }

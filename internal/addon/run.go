@@ -21,7 +21,6 @@ import (
 	"github.com/localhostproxy/localhostproxy/internal/redirect"
 	"github.com/localhostproxy/localhostproxy/internal/rootless"
 	"github.com/localhostproxy/localhostproxy/internal/selfcheck"
-	"github.com/localhostproxy/localhostproxy/internal/watchdog"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhosthook"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostprovider"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
@@ -73,15 +72,11 @@ func run(ctx context.Context, opts *options) error {
 		return err
 	}
 
-	// A drain that is stuck would otherwise hold the ports until the kubelet's SIGKILL.
-	watching, stopWatching := context.WithCancel(ctx)
-	defer stopWatching()
-	go watchdog.Run(watching, a.proxies.Ping)
-
 	probes, err := serveProbes(opts.probeSocket, map[string]answer{
 		string(probeReady): func() ([]byte, error) { return nil, a.whyNotReady() },
-		string(probeLive):  func() ([]byte, error) { a.proxies.Ping(); return nil, nil },
-		statusRoute:        a.status,
+		// An answer needs the runtime's poller and scheduler, which is all that clients need.
+		string(probeLive): func() ([]byte, error) { return nil, nil },
+		statusRoute:       a.status,
 	})
 	if err != nil {
 		return err
@@ -99,21 +94,24 @@ func (a *addon) assemble(ctx context.Context, recorder events.EventRecorder) err
 	}
 	a.byFamily = localhosthook.Proxies{}
 	reconcilers := map[v1.IPFamily]localhostprovider.Reconciler{}
+	proxies := map[v1.IPFamily]*localhostproxy.Addon{}
 	for _, family := range families {
-		err := a.byFamily.Start(ctx, localhostproxy.Config{
-			Family: family, Addresses: a.addresses[family], NodeName: a.nodeName, UDP: a.udp, Recorder: recorder, BindGrace: bindGrace, Changed: changed,
-		})
+		config := localhostproxy.Config{
+			Family: family, Addresses: a.addresses[family], NodeName: a.nodeName, UDP: a.udp, Recorder: recorder, BindGrace: bindGrace,
+		}
+		proxy, err := localhostproxy.NewAddon(ctx, config, changed)
 		if err != nil {
 			return err
 		}
-		reconcilers[family] = a.byFamily[family]
+		a.byFamily.Add(a.logger, proxy.Proxy, config)
+		proxies[family], reconcilers[family] = proxy, proxy
 	}
-	a.proxies = dualStack{a.byFamily[v1.IPv4Protocol], a.byFamily[v1.IPv6Protocol]}
+	a.proxies = dualStack{proxies[v1.IPv4Protocol], proxies[v1.IPv6Protocol]}
 	a.provider = localhostprovider.New(localhostprovider.Config{NodeName: a.nodeName, Reconcilers: reconcilers, ExtraServices: publish.Services(a.published)})
 	a.publisher = publish.New(a.logger, publish.Config{
 		Entries: a.published, UDP: a.udp, NodeName: a.nodeName, Recorder: recorder,
 		Apply: func(sockets publish.Sockets) {
-			a.proxies.SetExtraSockets(sockets)
+			a.proxies.Publish(sockets)
 			a.provider.Sync()
 		},
 	})
@@ -211,7 +209,8 @@ func (a *addon) letGo(ctx context.Context) {
 		}
 		a.redirector.Close()
 	}
-	if a.proxies.Release(); !handedOver {
+	a.proxies.Release()
+	if !handedOver {
 		a.logger.Info("Released the ports")
 	}
 }

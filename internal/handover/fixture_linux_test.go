@@ -42,7 +42,7 @@ func check(t testing.TB, err error) {
 // fixture is two real proxies of one Service, and a connection through the old one.
 type fixture struct {
 	t              *testing.T
-	old, next      *localhostproxy.Proxy
+	old, next      *localhostproxy.Addon
 	addr           string
 	pod            net.Listener
 	client, server net.Conn
@@ -62,9 +62,9 @@ func start(t *testing.T) *fixture {
 	return f
 }
 
-func (f *fixture) startProxy() *localhostproxy.Proxy {
+func (f *fixture) startProxy() *localhostproxy.Addon {
 	ctx := klog.NewContext(f.t.Context(), logr.Discard())
-	proxy, err := localhostproxy.New(ctx, localhostproxy.Config{Family: v1.IPv4Protocol, Addresses: []netip.Addr{netip.MustParseAddr("127.0.0.1")}})
+	proxy, err := localhostproxy.NewAddon(ctx, localhostproxy.Config{Family: v1.IPv4Protocol, Addresses: []netip.Addr{netip.MustParseAddr("127.0.0.1")}}, nil)
 	check(f.t, err)
 	f.t.Cleanup(func() { stop(proxy) })
 	provider := localhostprovider.New(localhostprovider.Config{Reconcilers: map[v1.IPFamily]localhostprovider.Reconciler{v1.IPv4Protocol: proxy}})
@@ -83,10 +83,10 @@ func (f *fixture) startProxy() *localhostproxy.Proxy {
 	return proxy
 }
 
-func stop(proxy *localhostproxy.Proxy) {
+func stop(proxy *localhostproxy.Addon) {
 	ctx, cancel := context.WithCancel(context.Background())
 	cancel()
-	localhostproxy.Shutdown(ctx, proxy)
+	localhostproxy.Shutdown(ctx, proxy.Proxy)
 }
 
 // connect waits until one of the proxies has the port.
@@ -118,10 +118,10 @@ func exchange(a, b net.Conn) error {
 }
 
 // wantOwner wants the first connection to be whole, and with that proxy alone.
-func (f *fixture) wantOwner(owner *localhostproxy.Proxy) {
+func (f *fixture) wantOwner(owner *localhostproxy.Addon) {
 	f.t.Helper()
 	check(f.t, exchange(f.client, f.server))
-	for _, proxy := range []*localhostproxy.Proxy{f.old, f.next} {
+	for _, proxy := range []*localhostproxy.Addon{f.old, f.next} {
 		if has := len(proxy.Connections()) > 0; has != (proxy == owner) {
 			f.t.Fatalf("the old proxy has %v, and the next %v", f.old.Connections(), f.next.Connections())
 		}
@@ -129,7 +129,7 @@ func (f *fixture) wantOwner(owner *localhostproxy.Proxy) {
 }
 
 // peer runs one until stopRunning is called.
-func (f *fixture) peer(proxy *localhostproxy.Proxy, node string, key []byte) (p *Peer, stopRunning func()) {
+func (f *fixture) peer(proxy *localhostproxy.Addon, node string, key []byte) (p *Peer, stopRunning func()) {
 	p = New(logr.Discard(), Config{NodeName: node, Proxies: []Proxy{proxy}, LoadKey: func(context.Context) ([]byte, error) { return key, nil }})
 	ctx, cancel := context.WithCancel(f.t.Context())
 	ended := make(chan struct{})

@@ -63,7 +63,9 @@ type stub struct {
 	localhostproxy.Snapshot
 }
 
-func (s *stub) Detach() localhostproxy.Snapshot { return s.Snapshot }
+func (s *stub) Pause() localhostproxy.Snapshot { return s.Snapshot }
+func (s *stub) Resume()                        {}
+func (s *stub) Relinquish()                    {}
 
 func (s *stub) Prepare(given localhostproxy.Snapshot) (func(), error) {
 	return func() { s.Snapshot = given }, nil

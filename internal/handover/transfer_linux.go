@@ -6,8 +6,6 @@ import (
 	"os"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
 
@@ -23,10 +21,12 @@ const (
 	maxBytes = 64 << 20
 )
 
-// Proxy is one IP family's *localhostproxy.Proxy.
+// Proxy is one IP family's *localhostproxy.Addon.
 type Proxy interface {
-	Detach() localhostproxy.Snapshot
-	Prepare(localhostproxy.Snapshot) (attach func(), err error)
+	Pause() localhostproxy.Snapshot
+	Resume()
+	Relinquish()
+	Prepare(localhostproxy.Snapshot) (takeOver func(), err error)
 }
 
 // offer has a part for each Proxy. In every version it is JSON with that field.
@@ -55,16 +55,16 @@ func (r refusal) Error() string { return "the successor refuses: " + string(r) }
 func give(w wire, proxies []Proxy) (sockets int, err error) {
 	var snapshots []localhostproxy.Snapshot
 	for _, proxy := range proxies {
-		snapshots = append(snapshots, proxy.Detach())
+		s := proxy.Pause()
+		snapshots = append(snapshots, s)
+		sockets += len(s.Descriptors)
 	}
 	err = sendSnapshots(w, snapshots)
-	for i, s := range snapshots {
-		if sockets += len(s.Descriptors); err == nil {
-			closeAll(s.Descriptors)
-		} else if attach, undoErr := proxies[i].Prepare(s); undoErr == nil {
-			attach()
+	for _, proxy := range proxies {
+		if err == nil {
+			proxy.Relinquish()
 		} else {
-			err = errors.Join(err, undoErr)
+			proxy.Resume()
 		}
 	}
 	return sockets, err
@@ -127,21 +127,21 @@ func take(w wire, proxies []Proxy) (sockets int, err error) {
 			closeAll(received)
 		}
 	}()
-	var attaches []func()
+	var takeOvers []func()
 	var faults []error
 	for i, p := range o.Parts {
 		s, err := receiveSnapshot(w, p)
 		if received = append(received, s.Descriptors...); err != nil {
 			return 0, err
 		}
-		attach, fault := proxies[i].Prepare(s)
-		attaches, faults = append(attaches, attach), append(faults, fault)
+		takeOver, fault := proxies[i].Prepare(s)
+		takeOvers, faults = append(takeOvers, takeOver), append(faults, fault)
 	}
 	if err := respond(w, errors.Join(faults...)); err != nil {
 		return 0, err
 	}
-	for _, attach := range attaches {
-		attach()
+	for _, takeOver := range takeOvers {
+		takeOver()
 	}
 	return len(received), nil
 }
@@ -175,16 +175,13 @@ func (o offer) check(proxies int) error {
 	return nil
 }
 
+// freeDescriptors counts those that the process can take and still serve new clients.
 func freeDescriptors() (int, error) {
-	var limit unix.Rlimit
 	open, err := os.ReadDir("/proc/self/fd")
-	err = errors.Join(err, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
 	if err != nil {
 		return 0, err
 	}
-	// The proxies leave up to this many to the rest of the process, and would turn new clients away.
-	spare := min(limit.Cur/8, 1024) + 64
-	return int(min(limit.Cur, 1<<30)) - len(open) - int(spare), nil
+	return localhostproxy.MaxDescriptors() - len(open), nil
 }
 
 // receiveSnapshot returns the descriptors that have come, even with an error.

@@ -45,7 +45,7 @@ func (w *interrupted) receive(maxBytes, maxDescriptors int) ([]byte, []int, erro
 }
 
 // side runs give or take, and closes its socket after that as a Peer does.
-func side(transfer func(wire, []Proxy) (int, error), s socket, w wire, proxy *localhostproxy.Proxy) <-chan error {
+func side(transfer func(wire, []Proxy) (int, error), s socket, w wire, proxy *localhostproxy.Addon) <-chan error {
 	result := make(chan error, 1)
 	go func() {
 		_, err := transfer(w, []Proxy{proxy})
@@ -130,7 +130,7 @@ func TestPredecessorThatHangsOrDiesLeavesOneOwner(t *testing.T) {
 			if giveErr := <-gave; (giveErr == nil) != (takeErr == nil) || (takeErr == nil) != (step == steps-1) {
 				t.Fatalf("the predecessor has %v, and the successor %v", giveErr, takeErr)
 			}
-			f.wantOwner(map[bool]*localhostproxy.Proxy{true: f.next, false: f.old}[takeErr == nil])
+			f.wantOwner(map[bool]*localhostproxy.Addon{true: f.next, false: f.old}[takeErr == nil])
 		})
 	})
 	t.Run("dies", func(t *testing.T) {
@@ -154,14 +154,12 @@ func TestPredecessorThatHangsOrDiesLeavesOneOwner(t *testing.T) {
 	})
 }
 
-// killed only closes what it is given back, as the kernel does for a process that has died.
+// killed only closes its descriptors, as the kernel does for a process that has died.
 type killed struct {
 	Proxy
 }
 
-func (killed) Prepare(s localhostproxy.Snapshot) (func(), error) {
-	return func() { closeAll(s.Descriptors) }, nil
-}
+func (k killed) Resume() { k.Relinquish() }
 
 // edited changes what a side sends.
 type edited struct {

@@ -20,7 +20,6 @@ import (
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
 	"k8s.io/kubernetes/pkg/proxy/apis/config/scheme"
 
-	"github.com/localhostproxy/localhostproxy/internal/logging"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhosthook"
 )
 
@@ -68,7 +67,7 @@ func completeOptions(parsed *pflag.FlagSet, args []string, typed typedSettings) 
 
 	gates := utilfeature.DefaultMutableFeatureGate
 	logs.InitLogs()
-	if err := logging.Apply(&opts.config.Logging, gates); err != nil {
+	if err := localhosthook.ApplyLogging(&opts.config.Logging, gates); err != nil {
 		return nil, fmt.Errorf("setting up logging: %w", err)
 	}
 	cliflag.PrintFlags(flags)

@@ -12,7 +12,6 @@ import (
 	"k8s.io/kubernetes/pkg/proxy/conntrack"
 	"k8s.io/kubernetes/pkg/util/filesystem"
 
-	"github.com/localhostproxy/localhostproxy/internal/watchdog"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhosthook"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostprovider"
 )
@@ -49,7 +48,6 @@ func run(ctx context.Context, opts *options) error {
 		}
 		if proxy := hooks[family].Proxy(); proxy != nil {
 			reconcilers[family] = proxy
-			go watchdog.Run(ctx, proxy.Ping)
 		}
 	}
 	rules, err := s.newBackend(ctx, opts, hooks)

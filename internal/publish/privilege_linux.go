@@ -3,8 +3,12 @@ package publish
 import (
 	"errors"
 	"fmt"
+	"net/netip"
+	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
 
 // CheckPrivilege returns an error for the first entry whose port this process
@@ -28,5 +32,6 @@ func mayBind(port uint16) bool {
 	}
 	defer func() { _ = unix.Close(fd) }()
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
-	return !errors.Is(unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: int(port)}), unix.EACCES)
+	err = syscall.Bind(fd, sockaddr.From(netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), port)))
+	return !errors.Is(err, unix.EACCES)
 }

@@ -1,6 +1,7 @@
 package publish
 
 import (
+	"fmt"
 	"maps"
 	"net/netip"
 	"sync"
@@ -9,6 +10,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/events"
 	"k8s.io/klog/v2"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
 
 // Config says what a Publisher publishes, and where it sends the result.
@@ -117,12 +120,11 @@ func (p *Publisher) report(i int, problem error) {
 	}
 	p.logger.Error(problem, "A published port is not served in full; it will be once that changes", "entry", e)
 	// The Event is the Node's, since the Service and its namespace may not exist.
-	// "kubectl describe node" finds it if, like the kubelet's, it has the name as UID.
-	node := &v1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: p.config.NodeName, UID: types.UID(p.config.NodeName)}
 	service := &v1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: e.service.Namespace, Name: e.service.Name, FieldPath: e.text}
 	if current := p.services[e.service]; current != nil {
 		// The recorder merges Events with equal references, and keeps the first one's text.
 		service.UID, service.ResourceVersion = current.UID, current.ResourceVersion
 	}
-	p.config.Recorder.Eventf(node, service, v1.EventTypeWarning, "PublishedPortUnavailable", "Publish", "--publish %s: %v", e, problem)
+	events := localhostproxy.Events{Recorder: p.config.Recorder, NodeName: p.config.NodeName, Action: "Publish"}
+	events.WarnOnNode(service, "PublishedPortUnavailable", fmt.Sprintf("--publish %s: %v", e, problem))
 }

@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"syscall"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
 
 const (
@@ -36,17 +39,16 @@ func reachesPod(ctx context.Context, clusterIP netip.AddrPort, tries int) bool {
 }
 
 func probe(ctx context.Context, to netip.AddrPort) bool {
-	domain, sockaddr := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())})
-	if to.Addr().Is4() {
-		domain, sockaddr = unix.AF_INET, &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
-	}
-	fd, err := unix.Socket(domain, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	fd, err := unix.Socket(sockaddr.Domain(to), unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return false
 	}
 	defer func() { _ = unix.Close(fd) }()
 	filter := unix.SockFprog{Len: uint16(len(dropSYNACK)), Filter: &dropSYNACK[0]}
-	if unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &filter) != nil || !errors.Is(unix.Connect(fd, sockaddr), unix.EINPROGRESS) {
+	if err := unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &filter); err != nil {
+		return false
+	}
+	if err := syscall.Connect(fd, sockaddr.From(to)); !errors.Is(err, unix.EINPROGRESS) {
 		return false
 	}
 	// No event tells of a drop.

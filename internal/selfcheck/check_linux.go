@@ -13,6 +13,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
 
 // checkTimeout is how long a client may take to arrive.
@@ -22,7 +23,7 @@ const checkTimeout = time.Second
 type outcome int
 
 const (
-	// unknown means that the client could not be sent, as for lack of descriptors.
+	// unknown means that the client could not be sent, as for lack of descriptors, or may yet arrive.
 	unknown outcome = iota
 	arrived
 	// These are failures, in the order of how much they tell.
@@ -61,8 +62,10 @@ func check(ctx context.Context, proxy Proxy, socket localhostproxy.Socket) outco
 		select {
 		case <-came:
 		case <-ctx.Done():
-			// If the proxy is slow, the client may be in its queue.
-			proxy.Ping()
+			// The client may be in the port's queue, or have found that full.
+			if proxy.Busy(socket) {
+				return unknown
+			}
 		}
 	}
 	select {
@@ -87,20 +90,13 @@ func check(ctx context.Context, proxy Proxy, socket localhostproxy.Socket) outco
 
 // bindAnyPort fails for an address that the node does not have, where no client can come.
 func bindAnyPort(fd int, addr netip.Addr) (netip.AddrPort, error) {
-	var local unix.Sockaddr = &unix.SockaddrInet6{Addr: addr.As16()}
-	if addr.Is4() {
-		local = &unix.SockaddrInet4{Addr: addr.As4()}
-	}
 	// A reset leaves nothing in TIME_WAIT.
-	if err := errors.Join(unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}), unix.Bind(fd, local)); err != nil {
+	if err := unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}); err != nil {
 		return netip.AddrPort{}, err
 	}
-	bound, err := unix.Getsockname(fd)
-	switch bound := bound.(type) {
-	case *unix.SockaddrInet4:
-		return netip.AddrPortFrom(addr, uint16(bound.Port)), nil
-	case *unix.SockaddrInet6:
-		return netip.AddrPortFrom(addr, uint16(bound.Port)), nil
+	if err := syscall.Bind(fd, sockaddr.From(netip.AddrPortFrom(addr, 0))); err != nil {
+		return netip.AddrPort{}, err
 	}
-	return netip.AddrPort{}, err
+	bound, err := syscall.Getsockname(fd)
+	return sockaddr.AddrPort(bound), err
 }

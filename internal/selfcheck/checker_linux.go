@@ -33,7 +33,8 @@ const (
 type Proxy interface {
 	Expect(client localhostproxy.Socket) (arrived <-chan struct{}, forget func())
 	SetIntercepted([]localhostproxy.Socket)
-	Ping()
+	// Busy reports whether clients wait in a port's queue.
+	Busy(port localhostproxy.Socket) bool
 }
 
 // Redirect is the kernel redirect. It checks the way of its own clients, and gives a
@@ -58,9 +59,10 @@ type Config struct {
 type Checker struct {
 	logger klog.Logger
 	config Config
+	events localhostproxy.Events
 	// lastInTurn and lastFailing are where the two samples ended.
 	lastInTurn, lastFailing uint16
-	// overflowed is set once the faults beyond maxReports have been reported.
+	// overflowed is set once the faults beyond MaxPortEvents have been reported.
 	overflowed bool
 
 	// mu lets Faults read failing, which has the sockets whose last check failed.
@@ -77,7 +79,8 @@ type record struct {
 
 // New returns a Checker, which does nothing until Run.
 func New(logger klog.Logger, config Config) *Checker {
-	return &Checker{logger: logger, config: config, failing: map[localhostproxy.Socket]*record{}}
+	events := localhostproxy.Events{Recorder: config.Recorder, NodeName: config.NodeName, Action: "Check"}
+	return &Checker{logger: logger, config: config, events: events, failing: map[localhostproxy.Socket]*record{}}
 }
 
 // Run checks until ctx is done.

@@ -45,13 +45,14 @@ func TestSamplesTakeWholePortNumbersInTurn(t *testing.T) {
 type bystander struct {
 	arrivals    chan struct{}
 	intercepted []localhostproxy.Socket
+	busy        bool
 }
 
 func (b *bystander) Expect(localhostproxy.Socket) (<-chan struct{}, func()) {
 	return b.arrivals, func() {}
 }
 func (b *bystander) SetIntercepted(sockets []localhostproxy.Socket) { b.intercepted = sockets }
-func (b *bystander) Ping()                                          {}
+func (b *bystander) Busy(localhostproxy.Socket) bool                { return b.busy }
 
 func TestManyFaultsMakeFewEventsOnce(t *testing.T) {
 	const faults = 30
@@ -85,5 +86,17 @@ func TestManyFaultsMakeFewEventsOnce(t *testing.T) {
 	expectRound(faults, map[string]int{reasonIntercepted: 11})
 	expectRound(faults, map[string]int{})
 	close(proxy.arrivals)
-	expectRound(0, map[string]int{reasonRecovered: 10})
+	expectRound(0, map[string]int{localhostproxy.ReasonRecovered: 10})
+}
+
+func TestCheckThatWaitsInAPortsQueueIsNoFailure(t *testing.T) {
+	unaccepted, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = unaccepted.Close() }()
+	port := portAt(netip.MustParseAddrPort(unaccepted.Addr().String()))
+	if got := check(t.Context(), &bystander{arrivals: make(chan struct{}), busy: true}, port.Socket); got != unknown {
+		t.Errorf("the outcome is %d", got)
+	}
 }

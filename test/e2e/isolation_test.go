@@ -118,7 +118,8 @@ var _ = describePrograms("isolation", func(f *fixture, start program) {
 		Eventually(f.failing(ctx, "tcp", broken.addr())).Should(beReset())
 		fresh := f.addServiceFor(ctx, pod)
 		f.expectAnswer(ctx, "tcp", pod, fresh.addr())
-		Expect(f.answers(ctx, "tcp", fresh.addr(), 600)).To(HaveEach(pod.Name))
+		// Each makes two lines, and the log's queue holds 8,192.
+		Expect(f.answers(ctx, "tcp", fresh.addr(), 4500)).To(HaveEach(pod.Name))
 		Expect(st.exchange()).To(Succeed())
 		Eventually(f.metric(ctx, "dropped_log_lines_total")).ShouldNot(BeZero())
 
@@ -128,16 +129,23 @@ var _ = describePrograms("isolation", func(f *fixture, start program) {
 })
 
 // silentEndpoints returns addresses that the local node routes to a host that drops their packets.
-func (f *fixture) silentEndpoints(ctx context.Context, count int) (silent endpoint) {
+func (f *fixture) silentEndpoints(ctx context.Context, count int) endpoint {
 	GinkgoHelper()
 	sink := f.addNeighbour(ctx)
 	Expect(sink.SetSysctl("net.ipv4.ip_forward", "0")).To(Succeed())
-	must(sink.Run(ctx, "ip", "route", "add", "blackhole", "198.18.0.0/16"))
-	f.run(ctx, "ip", "route", "add", "198.18.0.0/16", "via", sink.IPv4().String())
-	for addr := netip.MustParseAddr("198.18.0.1"); len(silent.ips) < count; addr = addr.Next() {
-		silent.ips = append(silent.ips, addr)
+	must(sink.Run(ctx, "ip", "route", "add", "blackhole", unusedRange.String()))
+	f.run(ctx, "ip", "route", "add", unusedRange.String(), "via", sink.IPv4().String())
+	return endpoint{ips: unusedAddresses(count)}
+}
+
+// unusedRange is no host's. A spec must give its node a route for it.
+var unusedRange = netip.MustParsePrefix("198.18.0.0/16")
+
+func unusedAddresses(count int) (addrs []netip.Addr) {
+	for addr := unusedRange.Addr().Next(); len(addrs) < count; addr = addr.Next() {
+		addrs = append(addrs, addr)
 	}
-	return silent
+	return addrs
 }
 
 var _ = describeModes("isolation", nativeModes, func(mode string) {

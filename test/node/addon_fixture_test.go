@@ -30,8 +30,6 @@ type addonPod struct {
 	Restarts int
 	// Waiting is why the container has not started.
 	Waiting string
-	// LastWords is the end of the log of the last container that failed.
-	LastWords string
 }
 
 func addonPods(ctx context.Context) []addonPod {
@@ -45,9 +43,6 @@ func addonPods(ctx context.Context) []addonPod {
 		p := addonPod{Name: pod.Name, Ready: status.Ready, Running: status.State.Running != nil, Restarts: int(status.RestartCount)}
 		if waiting := status.State.Waiting; waiting != nil {
 			p.Waiting = waiting.Reason
-		}
-		if last := status.LastTerminationState.Terminated; last != nil {
-			p.LastWords = last.Message
 		}
 		pods = append(pods, p)
 	}

@@ -64,31 +64,12 @@ func probeSpecs() {
 	It("starts no process in an idle pod, and restarts none that stood still as a whole", func(ctx context.Context) {
 		pod, commands := onlyPod(ctx), commandsRun(ctx)
 		pid, cgroup := addonProcess(ctx)
-		By("freezing the container for longer than the watchdog waits")
+		By("freezing the container for longer than any probe would wait")
 		onNode(ctx, "echo 1 >"+cgroup+"/cgroup.freeze; sleep 35; echo 0 >"+cgroup+"/cgroup.freeze")
 		Consistently(askRegistry).WithArguments(ctx, registryAtLoopback).Within(3 * time.Second).Should(Succeed())
 		Expect(onNode(ctx, "pidof "+addon)).To(Equal(pid))
 		Expect(addonPods(ctx)).To(ConsistOf(pod))
 		Expect(commandsRun(ctx)).To(Equal(commands))
-	})
-
-	It("restarts a container in which one loop is stuck", func(ctx context.Context) {
-		pid, cgroup := addonProcess(ctx)
-		// The newest epoll descriptor is a relay loop's. This freezes the thread that
-		// waits for it in epoll_pwait, call 281, and tries again if the loop had moved on.
-		onNode(ctx, `cd /proc/`+pid+`; stuck=`+cgroup+`/stuck
-			waiting=$(printf '^281 0x%x ' $(ls -l fd | awk '/eventpoll/ { print $9 }' | sort -n | tail -n 1))
-			mkdir $stuck; echo threaded >$stuck/cgroup.type; echo 1 >$stuck/cgroup.freeze
-			until grep -qs "$waiting" task/$(cat $stuck/cgroup.threads)/syscall; do
-				for thread in $(cat $stuck/cgroup.threads); do echo $thread >$stuck/../cgroup.threads; done
-				grep -l "$waiting" task/*/syscall | cut -d/ -f2 >$stuck/cgroup.threads
-				sleep 1
-			done`)
-		// runc cannot remove a container that has such a cgroup, which is empty once the process has ended.
-		onNode(ctx, "until rmdir "+cgroup+"/stuck 2>/dev/null; do sleep 1; done")
-		Eventually(addonPods).WithArguments(ctx).Should(ConsistOf(And(
-			HaveField("Ready", true), HaveField("Restarts", 1), HaveField("LastWords", ContainSubstring("A relay loop has been stuck")))))
-		Expect(askRegistry(ctx, registryAtLoopback)).To(Succeed())
 	})
 
 	It("keeps the old pod while a new one cannot sync, says why, and restarts neither", func(ctx context.Context) {

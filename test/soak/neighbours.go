@@ -96,6 +96,7 @@ func (s *soak) startNeighbours(ctx context.Context, clients *sync.WaitGroup) {
 		})
 	}
 	every(10*time.Millisecond, func() { s.waitInVain(ctx) })
+	every(500*time.Millisecond, func() { s.watchSilentQueue(ctx) })
 	every(4*time.Second/hoardedStreams, func() { s.hoard(ctx) })
 	every(5*time.Millisecond, func() { s.closeFirst(ctx) })
 	for i := range uint64(floodSockets) {
@@ -103,17 +104,30 @@ func (s *soak) startNeighbours(ctx context.Context, clients *sync.WaitGroup) {
 	}
 }
 
-// waitInVain gives up on the silent Service after a second.
+// waitInVain gives up on the silent Service after two seconds. By then it has more
+// clients waiting than fit in its share.
 func (s *soak) waitInVain(ctx context.Context) {
 	// A dial that is cancelled may end in a FIN, after which the proxy must go on waiting.
 	conn, err := s.node.Dial(context.WithoutCancel(ctx), "tcp", silent.overIPv4())
 	if err == nil {
 		defer reset(conn.(*net.TCPConn))
-		_ = conn.SetDeadline(time.Now().Add(time.Second))
+		_ = conn.SetDeadline(time.Now().Add(2 * time.Second))
 		_, err = conn.Read(make([]byte, 1))
 	}
 	if errors.Is(err, syscall.ECONNRESET) {
-		s.tally.add(turnedAway)
+		s.tally.explain(resetWhileWaiting, err.Error())
+	}
+}
+
+// watchSilentQueue notes whether the silent Service's waiting clients have their share of the descriptors.
+func (s *soak) watchSilentQueue(ctx context.Context) {
+	// A proxy that keeps up has fewer than this in the queue.
+	const backlog = 10
+	listener, _ := s.node.Run(ctx, "ss", "-Hltn", "src", silent.overIPv4())
+	var queued int
+	_, _ = fmt.Sscanf(listener, "LISTEN %d", &queued)
+	if queued >= backlog {
+		s.tally.add(leftInQueue)
 	}
 }
 

@@ -32,7 +32,8 @@ const (
 	outages             event = "API server outages"
 	rollouts            event = "rollouts of the add-on"
 	sourceChanged       event = "UDP flows that changed their source port"
-	turnedAway          event = "clients of a silent Service turned away at its share"
+	leftInQueue         event = "times that a silent Service had clients left in its accept queue"
+	resetWhileWaiting   event = "clients of a silent Service reset before they gave up"
 	hoarded             event = "downloads left unread"
 	closedFirst         event = "short connections closed by their client"
 	lateReplyLost       event = "late replies lost in a flood of UDP clients"
@@ -58,9 +59,10 @@ var lines = []struct {
 	{event: failed}, {event: refused}, {event: mebibytes, least: 20},
 	{event: udpSockets}, {event: answeredIPv4, least: 50}, {event: answeredIPv6, least: 50}, {event: unanswered},
 	{event: flaps, least: 1}, {event: kills, least: 1}, {event: recreations, least: 1}, {event: outages, least: 1},
-	{event: rollouts}, {event: turnedAway, least: 1}, {event: hoarded, least: hoardedStreams}, {event: closedFirst, least: 100}, {event: lateReplyLost, least: 1},
+	{event: rollouts}, {event: leftInQueue, least: 1}, {event: hoarded, least: hoardedStreams}, {event: closedFirst, least: 100}, {event: lateReplyLost, least: 1},
 	{event: corrupted, fault: true}, {event: cutCleanly, fault: true}, {event: cutWithoutReason, fault: true},
 	{event: failedWithoutReason, fault: true}, {event: wronglyRefused, fault: true}, {event: hung, fault: true}, {event: sourceChanged, fault: true},
+	{event: resetWhileWaiting, fault: true},
 }
 
 // tally counts events. The zero value is ready.

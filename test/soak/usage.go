@@ -24,8 +24,8 @@ const (
 
 // usage is what kube-proxy holds.
 type usage struct {
-	// descriptors leaves out the one of each UDP flow, which stays until the
-	// flow has been idle for minutes.
+	// descriptors and goroutines leave out the one of each UDP flow, which stays
+	// until the flow has been idle for minutes.
 	descriptors          int
 	connections, flows   int
 	goroutines           int
@@ -61,7 +61,7 @@ func (s *soak) readUsage(ctx context.Context) (usage, error) {
 		descriptors: int(metrics.Sum("process_open_fds")) - flows,
 		connections: int(metrics.Sum(activeMetric, "protocol=TCP")),
 		flows:       flows,
-		goroutines:  int(metrics.Sum("go_goroutines")),
+		goroutines:  int(metrics.Sum("go_goroutines")) - flows,
 		heapMiB:     metrics.Sum("go_gc_heap_live_bytes") / (1 << 20),
 		residentMiB: metrics.Sum("process_resident_memory_bytes") / (1 << 20),
 	}
@@ -122,7 +122,7 @@ func printUsage(before, after usage) {
 	fmt.Printf("\n%9s %9s  the proxy\n", "before", "after")
 	fmt.Printf("%9d %9d  descriptors, apart from UDP flows\n", before.descriptors, after.descriptors)
 	fmt.Printf("%9d %9d  UDP flows waiting for their idle timeout\n", before.flows, after.flows)
-	fmt.Printf("%9d %9d  goroutines\n", before.goroutines, after.goroutines)
+	fmt.Printf("%9d %9d  goroutines, apart from UDP flows\n", before.goroutines, after.goroutines)
 	fmt.Printf("%9.1f %9.1f  MiB of live heap\n", before.heapMiB, after.heapMiB)
 	fmt.Printf("%9.1f %9.1f  MiB resident\n\n", before.residentMiB, after.residentMiB)
 }

@@ -10,3 +10,4 @@ body: |
 copies:
   - from: pkg/proxy/localhostproxy
     to: pkg/proxy/localhostproxy
+    except: [addon, snapshot]

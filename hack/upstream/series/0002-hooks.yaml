@@ -7,7 +7,8 @@ body: |
 
   With the gate on, kube-proxy never sets route_localnet, does not use
   KubeProxyNFTablesLocalhostNodePorts, and gives open localhost connections
-  up to 10 seconds to end before it exits. Which other addresses serve
+  up to 10 seconds to end before it exits. Its log is written from a queue,
+  so that a full stderr holds up no client. Which other addresses serve
   NodePorts does not change.
 copies:
   - from: pkg/proxy/localhosthook
@@ -117,6 +118,16 @@ files:
         at: config.NodePortAddresses =
         do: before
         text: s.setUpLocalhostProxies(logger)
+      - in: NewProxyCommand
+        at: if err := logsapi.ValidateAndApplyAsField
+        do: reword
+        span: [logsapi.ValidateAndApplyAsField, '(']
+        text: applyLogging(
+
+  - path: cmd/kube-proxy/proxy.go
+    imports: *hookImport
+    edits:
+      - {in: main, at: os.Exit, do: before, text: localhosthook.FlushLog()}
 
   - path: cmd/kube-proxy/app/server_linux.go
     edits:

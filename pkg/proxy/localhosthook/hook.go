@@ -1,6 +1,6 @@
 // Package localhosthook is what kube-proxy needs around package localhostproxy:
-// the feature gates' meaning, start-up and drain, and what the kernel must not do
-// to loopback.
+// the feature gates' meaning, start-up and drain, a log that never blocks, and what
+// the kernel must not do to loopback.
 //
 // The server makes one [Set], and each proxier starts one [Hook] from it. With
 // the feature gate off both are nil, and their methods do nothing.
@@ -88,10 +88,11 @@ func (s *Set) Start(ctx context.Context, family v1.IPFamily, nodeName string, re
 		return hook, nil
 	}
 	config.NodeName, config.UDP, config.Recorder = nodeName, s.udp, recorder
-	if err := s.proxies.Start(ctx, config); err != nil {
+	hook.proxy, err = localhostproxy.New(ctx, config)
+	if err != nil {
 		return nil, err
 	}
-	hook.proxy = s.proxies[family]
+	s.proxies.Add(logger, hook.proxy, config)
 	hook.sockets = hook.proxy.Sockets
 	if s.udp && family == v1.IPv4Protocol {
 		hook.dumpsLeft = maxDumps

@@ -15,18 +15,13 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
 
-// Proxies has the localhost proxies of one process. Every Start comes before Run.
+// Proxies has the localhost proxies of one process. Every Add comes before Run.
 type Proxies map[v1.IPFamily]*localhostproxy.Proxy
 
-// Start adds the proxy of config's family.
-func (ps Proxies) Start(ctx context.Context, config localhostproxy.Config) error {
-	proxy, err := localhostproxy.New(ctx, config)
-	if err != nil {
-		return err
-	}
+// Add takes a proxy, with the Config that it was made from.
+func (ps Proxies) Add(logger klog.Logger, proxy *localhostproxy.Proxy, config localhostproxy.Config) {
 	ps[config.Family] = proxy
-	klog.FromContext(ctx).Info("Localhost NodePorts are served from userspace", "ipFamily", config.Family, "addresses", config.Addresses, "udp", config.UDP)
-	return nil
+	logger.Info("Localhost NodePorts are served from userspace", "ipFamily", config.Family, "addresses", config.Addresses, "udp", config.UDP)
 }
 
 // Run calls serve. Once that has returned or the process is told to stop, it calls

@@ -9,21 +9,21 @@
 //     stays bound. A port that another program holds is retried.
 //   - A client is connected as long as one endpoint works. Endpoints that refuse
 //     are skipped, silent ones get a parallel dial, and no client byte is sent
-//     before one has won.
+//     before one has won. A burst waits in the port's accept queue.
 //   - Endings are truthful. A half-close is passed on, a clean close delivers
 //     every byte, and every failure, the death of this process included,
 //     reaches the other side as a reset.
 //   - Open TCP connections outlive their endpoint and their Service.
-//   - An idle TCP connection holds two descriptors and an idle UDP flow one.
-//     Neither holds a buffer, a pipe or a goroutine. A stalled connection holds
-//     4 MiB at most.
+//   - An idle TCP connection holds two descriptors and two goroutines, and an idle
+//     UDP flow one of each. Neither holds a buffer or a pipe. A stalled connection
+//     holds 4 MiB at most.
 //   - One Service's trouble stays its own. Some descriptors are always left for
 //     the others and for the rest of the process, and no UDP reply goes to
 //     another client.
-//   - It makes no API call, and never waits for the network or the log.
+//   - It makes no API call, and a sync waits neither for the network nor for a client.
 //
 // This package is the only one that knows Kubernetes' APIs and metrics. It turns
 // the maps into a plan for internal/ports, and what comes back into metrics, logs
-// and Events. The layers below are a few goroutines around epoll, and work on Linux
-// only: elsewhere the package compiles, and [New] returns an error.
+// and Events. The layers below work on Linux only: elsewhere the package compiles,
+// and [New] returns an error.
 package localhostproxy

@@ -229,7 +229,7 @@ func TestResetWaitsForNobodyOnceTheReaderHasGoneToo(t *testing.T) {
 
 func TestResetAfterAHalfCloseIsPassedOn(t *testing.T) {
 	inBothDirections(t, func(t *testing.T, orient orientation) {
-		f := start(t, func(s *settings) { s.Relay.ResetGrace, s.TCP.KeepAlive.Idle = never, time.Hour })
+		f := start(t, func(s *settings) { s.Relay.ResetGrace, s.Relay.KeepAlive.Idle = never, time.Hour })
 		near, far := orient(f.pair())
 		check(t, near.CloseWrite())
 		wantEnd(t, far, io.EOF)

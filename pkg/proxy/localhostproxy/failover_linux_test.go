@@ -79,7 +79,7 @@ func TestSilentEndpointsCostAClientThirtySecondsAtMost(t *testing.T) {
 
 func TestSlowEndpointCanStillWinAndLosersGetNoByte(t *testing.T) {
 	alone(t, func() {
-		f := start(t, func(s *settings) { s.TCP.DialTimeout = never })
+		f := start(t, func(s *settings) { s.Dial.Timeout = never })
 		slow, other := f.silentPod(), f.silentPod()
 		client := f.dial(f.set(f.service(), slow, other))
 		send(t, client, []byte("request"))
@@ -103,7 +103,7 @@ func (f *fixture) dialsUnderWay() int {
 }
 
 func TestWaitingClientGetsAnEndpointThatArrivesMeanwhile(t *testing.T) {
-	f := start(t, func(s *settings) { s.TCP.ParallelDelay, s.TCP.DialTimeout = 5*time.Millisecond, never })
+	f := start(t, func(s *settings) { s.Dial.ParallelDelay, s.Dial.Timeout = 5*time.Millisecond, never })
 	service := f.service()
 	client := f.dial(f.set(service, f.silentPod(), f.silentPod()))
 	eventuallyEqual(t, "dials under way", 2, f.dialsUnderWay)

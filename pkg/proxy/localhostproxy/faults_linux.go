@@ -18,7 +18,6 @@ const (
 	nodeShortage
 	acceptFailing
 	allFailing
-	looping
 )
 
 // fault would be logged for every client. One of the node has no Service.
@@ -32,7 +31,7 @@ type faultRecord struct {
 	since  int
 }
 
-// faultLog lets each fault through once per logInterval.
+// faultLog lets each fault through once per logInterval. The zero faultLog is ready.
 type faultLog struct {
 	mu      sync.Mutex
 	records map[fault]faultRecord
@@ -48,8 +47,13 @@ func (l *faultLog) count(f fault, now time.Time) (occurrences int) {
 		// Services come and go, so old faults must not pile up.
 		maps.DeleteFunc(l.records, func(_ fault, r faultRecord) bool { return now.Sub(r.logged) > 2*logInterval })
 	}
-	if record.since++; now.Sub(record.logged) >= logInterval {
-		occurrences, record = record.since, faultRecord{logged: now}
+	record.since++
+	if now.Sub(record.logged) >= logInterval {
+		occurrences = record.since
+		record = faultRecord{logged: now}
+	}
+	if l.records == nil {
+		l.records = map[fault]faultRecord{}
 	}
 	l.records[f] = record
 	return occurrences

@@ -21,9 +21,9 @@ import (
 	"k8s.io/klog/v2/ktesting"
 	"k8s.io/kubernetes/pkg/proxy"
 
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/loop"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/ports"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/relay"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
@@ -41,7 +41,7 @@ type fixture struct {
 	proxy  *Proxy
 	config Config
 	clock  nettest.Clock
-	loops  []*loop.Loop
+	table  *ports.Table
 	// dialer makes the test's TCP clients.
 	dialer net.Dialer
 	// namesChanges makes sync call SyncChanged.
@@ -63,8 +63,8 @@ type settings struct {
 	verbosity int
 	// shuffled is set for the order of endpoints that users get, in place of that in which they were made.
 	shuffled bool
-	// output gets each line of the log, beside the fixture's buffer.
-	output ktesting.TL
+	// startPath gives the Proxy its data path.
+	startPath func(*Proxy, ports.Options) (*ports.Table, error)
 }
 
 type option func(*settings)
@@ -80,17 +80,13 @@ func shuffled(s *settings) { s.shuffled = true }
 
 func withUDP(s *settings) { s.Config.UDP = true }
 
-func withWorkers(n int) option {
-	return func(s *settings) { s.Workers = n }
-}
-
 // withNodesBuffers lets a test size the proxy's buffers through sysctls.
 func withNodesBuffers(s *settings) {
-	s.TCP.ClientBuffers, s.TCP.EndpointBuffers = sock.Buffers{}, sock.Buffers{}
+	s.ClientBuffers, s.Relay.Buffers = sock.Buffers{}, sock.Buffers{}
 }
 
 // withoutParallelDials keeps a stalled machine from making an endpoint look silent.
-func withoutParallelDials(s *settings) { s.TCP.ParallelDelay, s.TCP.DialTimeout = never, never }
+func withoutParallelDials(s *settings) { s.Dial.ParallelDelay, s.Dial.Timeout = never, never }
 
 // start runs an IPv4 Proxy. When the test ends it checks that a shutdown leaves
 // no goroutine, no descriptor and no gauge behind.
@@ -103,6 +99,9 @@ func start(t testing.TB, options ...option) *fixture {
 	if lastNodePort < 30000 || lastNodePort > 32500 {
 		lastNodePort = 30000
 	}
+	// The first relay opens pipes, which the process keeps.
+	_, err := relay.New(relay.Options{}, nil, nil)
+	check(t, err)
 	goroutines, before := goleak.IgnoreCurrent(), descriptors(t)
 	t.Cleanup(func() {
 		goleak.VerifyNone(t, goroutines)
@@ -130,26 +129,22 @@ func startAnother(t testing.TB, options ...option) *fixture {
 		recorder: &events.FakeRecorder{Events: make(chan string, 1000)},
 		baseline: gather(t),
 	}
-	s := settings{Config: Config{NodeName: thisNode, Recorder: f.recorder}, Options: ports.DefaultOptions(), output: ktesting.NopTL{}}
-	s.StartLoop = func() (*loop.Loop, error) {
-		l, err := loop.Start(f.clock.Now)
-		f.loops = append(f.loops, l)
-		return l, err
-	}
+	s := settings{Config: Config{NodeName: thisNode, Recorder: f.recorder}, Options: ports.DefaultOptions(), startPath: (*Proxy).startTable}
+	s.Clock = &f.clock
 	inFamily(v1.IPv4Protocol)(&s)
 	for _, option := range options {
 		option(&s)
 	}
-	logger := ktesting.NewLogger(s.output, ktesting.NewConfig(ktesting.BufferLogs(true), ktesting.Verbosity(s.verbosity)))
+	logger := ktesting.NewLogger(ktesting.NopTL{}, ktesting.NewConfig(ktesting.BufferLogs(true), ktesting.Verbosity(s.verbosity)))
 	f.cluster, f.config, f.log = newCluster(s.Family), s.Config, logger.GetSink().(ktesting.Underlier).GetBuffer()
 
 	var err error
-	f.proxy, err = newProxy(klog.NewContext(context.Background(), logger), s.Config, func(log *logQueue, config Config) (dataPath, error) {
-		return startTable(log, config, s.Options)
-	})
+	f.proxy, err = newProxy(klog.NewContext(context.Background(), logger), s.Config)
+	check(t, err)
+	f.table, err = s.startPath(f.proxy, s.Options)
 	check(t, err)
 	if !s.shuffled {
-		f.proxy.planner.shuffle = func([]netip.AddrPort) {}
+		f.proxy.shuffle = func([]netip.AddrPort) {}
 	}
 	t.Cleanup(func() {
 		stopNow(f.proxy)
@@ -232,22 +227,15 @@ func (f *fixture) addr(service *v1.Service) netip.AddrPort {
 
 // pause holds up the data path, so that a test can line up what it will find.
 func (f *fixture) pause() (resume func()) {
-	paused, resumed := make(chan struct{}), make(chan struct{})
-	for _, l := range f.loops {
-		l.Post(func() {
-			paused <- struct{}{}
-			<-resumed
-		})
-		<-paused
-	}
-	resume = sync.OnceFunc(func() { close(resumed) })
+	f.table.Pause()
+	resume = sync.OnceFunc(f.table.Resume)
 	f.t.Cleanup(resume)
 	return resume
 }
 
 // advance moves the data path's clock.
 func (f *fixture) advance(d time.Duration) {
-	f.clock.Advance(d, f.proxy.Ping)
+	f.clock.Advance(d)
 }
 
 // background runs task, and returns a channel that is closed when it has ended.
@@ -262,7 +250,7 @@ func (f *fixture) background(task func()) <-chan struct{} {
 
 // logged returns the lines of the log that contain text.
 func (f *fixture) logged(text string) []string {
-	f.proxy.log.flush(patience)
+	nettest.Settle()
 	var lines []string
 	for line := range strings.Lines(f.log.String()) {
 		if strings.Contains(line, text) {

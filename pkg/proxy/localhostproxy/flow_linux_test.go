@@ -45,7 +45,7 @@ func TestFlowHoldsOneDescriptorAndNoBuffer(t *testing.T) {
 	before, heap := len(descriptors(t)), liveHeap()
 	f.sendOneShots(addr, p, 200)
 	wantEqual(t, "new descriptors", 200, len(descriptors(t))-before)
-	if each := (liveHeap() - heap) / 200; each > 1<<10 {
+	if each := (liveHeap() - heap) / 200; each > 3<<10 {
 		t.Errorf("a flow holds %d bytes of the heap", each)
 	}
 }

@@ -1,6 +1,7 @@
 package localhostproxy
 
 import (
+	"errors"
 	"net"
 	"testing"
 	"time"
@@ -79,5 +80,31 @@ func TestIdleConnectionToAnEndpointThatHasLeftEndsOnlyIfThatIsSilent(t *testing.
 		f.set(service)
 		wantEnd(t, clients[0], unix.ECONNRESET)
 		wantRelayed(t, clients[1], servers[1])
+	})
+}
+
+// wantSurvivesOutage takes real time, because the kernel's probes do.
+func wantSurvivesOutage(t *testing.T, outage time.Duration, client, server *net.TCPConn) {
+	t.Helper()
+	nettest.Mute(t, server)
+	time.Sleep(outage)
+	nettest.Unmute(t, server)
+	deadline := time.Now().Add(patience)
+	check(t, errors.Join(client.SetDeadline(deadline), server.SetDeadline(deadline)))
+	wantRelayed(t, client, server)
+}
+
+func TestIdleConnectionSurvivesAnOutageAfterItsEndpointWasMissingForOneSync(t *testing.T) {
+	alone(t, func() {
+		f := start(t)
+		service, p := f.service(), f.passivePod()
+		client, server := f.connect(f.set(service, p), p)
+		wantRelayed(t, client, server)
+		f.set(service)
+		f.passSeconds(1)
+		f.delete(service)
+		f.sync()
+		f.set(service, p)
+		wantSurvivesOutage(t, 14*time.Second, client, server)
 	})
 }

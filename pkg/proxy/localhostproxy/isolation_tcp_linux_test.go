@@ -5,8 +5,11 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"syscall"
 	"testing"
 	"time"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 
 	"golang.org/x/sys/unix"
 
@@ -25,7 +28,7 @@ func (f *fixture) silentPods(n int) []pod {
 
 func connectAll(t *testing.T, clients []int, addr netip.AddrPort) {
 	for _, fd := range clients {
-		if err := unix.Connect(fd, toSockaddr(addr)); err != nil {
+		if err := syscall.Connect(fd, sockaddr.From(addr)); err != nil {
 			wantError(t, "connecting", err, unix.ECONNRESET)
 		}
 	}
@@ -34,7 +37,7 @@ func connectAll(t *testing.T, clients []int, addr netip.AddrPort) {
 func TestServiceWhoseEndpointsAreSilentHoldsAQuarterOfTheDescriptorsAtMost(t *testing.T) {
 	alone(t, func() {
 		clients := clientsAboveTheLimit(t, 300)
-		f := start(t, func(s *settings) { s.TCP.ParallelDelay, s.TCP.DialTimeout = time.Hour, 20*time.Hour })
+		f := start(t, func(s *settings) { s.Dial.ParallelDelay, s.Dial.Timeout = time.Hour, 20*time.Hour })
 		sick := f.service()
 		sickAddr, healthy := f.set(sick, f.silentPods(1000)...), f.set(f.service(), f.pod("healthy"))
 		for round := range 15 {
@@ -51,8 +54,7 @@ func TestServiceWhoseEndpointsAreSilentHoldsAQuarterOfTheDescriptorsAtMost(t *te
 				t.Fatalf("waiting clients hold %d of %d descriptors", held, lowLimit)
 			}
 		}
-		f.wantReset(sickAddr)
-		f.wantAtLeast("connections_total result=over_limit", 250)
+		wantEqual(t, "clients that were turned away", 0, f.metric("connections_total")-f.metric("connections_total result=connected"))
 		f.wantLogged(1, "ERROR")
 		f.wantLogged(1, "shop/"+sick.Name)
 	})
@@ -78,7 +80,7 @@ func TestBusyServiceLeavesDescriptorsForAnother(t *testing.T) {
 }
 
 func TestWaitingClientHasFourDialsAtMostAndNoneOnceItHasReset(t *testing.T) {
-	f := start(t, func(s *settings) { s.TCP.ParallelDelay, s.TCP.DialTimeout = time.Hour, 20*time.Hour })
+	f := start(t, func(s *settings) { s.Dial.ParallelDelay, s.Dial.Timeout = time.Hour, 20*time.Hour })
 	client := f.dial(f.set(f.service(), f.silentPods(1000)...))
 	eventuallyEqual(t, "dials under way", 1, f.dialsUnderWay)
 	for range 3 {
@@ -98,7 +100,7 @@ func TestQueuedClientNeverReachesThePortsNextService(t *testing.T) {
 		first, heirsPod := f.service(), f.passivePod()
 		addr := f.set(first, f.passivePod())
 		_, release := takeAllDescriptors(t)
-		check(t, unix.Connect(client, toSockaddr(addr)))
+		check(t, syscall.Connect(client, sockaddr.From(addr)))
 		f.delete(first)
 		f.set(newService("heir", addr.Port()), heirsPod)
 		release()

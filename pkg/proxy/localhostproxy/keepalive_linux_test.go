@@ -15,44 +15,66 @@ import (
 
 func probingEverySecond(probes int) option {
 	return func(s *settings) {
-		s.TCP.KeepAlive = sock.KeepAlive{Idle: time.Second, Interval: time.Second, Probes: probes}
+		s.Relay.KeepAlive = sock.KeepAlive{Idle: time.Second, Interval: time.Second, Probes: probes}
 	}
 }
 
-func TestKeepAliveDefaultsOutlastAMinutesOutage(t *testing.T) {
+func socketOption(t testing.TB, fd, level, name int) int {
+	t.Helper()
+	value, err := unix.GetsockoptInt(fd, level, name)
+	check(t, err)
+	return value
+}
+
+func TestKeepAliveDefaultsOutlastAnOutageAsLongAsRetransmissionsDo(t *testing.T) {
+	// With the default tcp_retries2, a busy connection is given up after this many seconds.
+	const retransmitting = 925
 	f := start(t)
 	client, server := f.pair()
+	f.passSeconds(1)
 	for _, fd := range []int{otherEnd(t, client), otherEnd(t, server)} {
-		option := func(level, name int) int {
-			value, err := unix.GetsockoptInt(fd, level, name)
-			check(t, err)
-			return value
-		}
-		wantEqual(t, "SO_KEEPALIVE", 1, option(unix.SOL_SOCKET, unix.SO_KEEPALIVE))
-		wantEqual(t, "TCP_NODELAY", 1, option(unix.IPPROTO_TCP, unix.TCP_NODELAY))
-		idle, interval, probes := option(unix.IPPROTO_TCP, unix.TCP_KEEPIDLE), option(unix.IPPROTO_TCP, unix.TCP_KEEPINTVL), option(unix.IPPROTO_TCP, unix.TCP_KEEPCNT)
+		wantEqual(t, "SO_KEEPALIVE", 1, socketOption(t, fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE))
+		wantEqual(t, "TCP_NODELAY", 1, socketOption(t, fd, unix.IPPROTO_TCP, unix.TCP_NODELAY))
+		idle := socketOption(t, fd, unix.IPPROTO_TCP, unix.TCP_KEEPIDLE)
+		interval := socketOption(t, fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL)
+		probes := socketOption(t, fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT)
 		// At worst, the outage begins just before the first probe.
-		if span := (probes - 1) * interval; span <= 60 {
-			t.Errorf("the probes span %d s, so an outage of 60 s can swallow them all", span)
+		if span := (probes - 1) * interval; span < retransmitting {
+			t.Errorf("the probes span %d s, so an outage of %d s can swallow them all", span, retransmitting)
 		}
-		if bound := idle + probes*interval; bound > 150 {
-			t.Errorf("a vanished peer is kept for %d s, want 150 at most", bound)
+		if bound := idle + probes*interval; bound > 17*60 {
+			t.Errorf("a vanished peer is kept for %d s, want 17 minutes at most", bound)
 		}
 	}
+}
+
+func TestShortConnectionIsSparedTheOptionsOfALongOne(t *testing.T) {
+	f := start(t)
+	tuned := func(server net.Conn) bool {
+		return socketOption(t, otherEnd(t, server), unix.SOL_SOCKET, unix.SO_KEEPALIVE) == 1
+	}
+	// Each has until the next round of upkeep, which a slow machine may reach.
+	eventually(t, "a new connection has no keep-alive", func() bool {
+		_, server := f.pair()
+		return !tuned(server)
+	})
+	client, server := f.pair()
+	f.transfer(server, client, randomBytes(1<<20))
+	wantEqual(t, "a connection that has carried much is tuned", true, tuned(server))
 }
 
 func TestIdleConnectionSurvivesLostProbes(t *testing.T) {
 	alone(t, func() {
-		f := start(t, probingEverySecond(ports.DefaultOptions().TCP.KeepAlive.Probes))
+		f := start(t, probingEverySecond(ports.DefaultOptions().Relay.KeepAlive.Probes))
 		client, server := f.pair()
 		nettest.Mute(t, client)
 		nettest.Mute(t, server)
-		// As many probes are lost as in a minute at the default interval.
+		// More probes are lost than in 150 s at the default interval.
 		for _, fd := range []int{otherEnd(t, client), otherEnd(t, server)} {
-			eventually(t, "four probes are lost", func() bool {
+			eventually(t, "eleven probes are lost", func() bool {
 				info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
 				check(t, err)
-				return info.Probes >= 4
+				return info.Probes >= 11
 			})
 		}
 		nettest.Unmute(t, client)

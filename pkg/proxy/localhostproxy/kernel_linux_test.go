@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
+
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
@@ -60,7 +62,7 @@ func kernelSockets(t testing.TB) []kernelSocket {
 			continue
 		}
 		remote, _ := syscall.Getpeername(fd)
-		s := kernelSocket{Socket: Socket{fromSockaddr(local), protocol}, fd: fd, remote: fromSockaddr(remote)}
+		s := kernelSocket{Socket: Socket{sockaddr.AddrPort(local), protocol}, fd: fd, remote: sockaddr.AddrPort(remote)}
 		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
 			s.state = info.State
 		}
@@ -157,31 +159,16 @@ func wantIdle(t testing.TB) {
 }
 
 func liveHeap() int {
+	// The second collection empties the pools.
+	runtime.GC()
 	runtime.GC()
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
 	return int(stats.HeapAlloc)
 }
 
-func toSockaddr(addr netip.AddrPort) unix.Sockaddr {
-	if addr.Addr().Is4() {
-		return &unix.SockaddrInet4{Addr: addr.Addr().As4(), Port: int(addr.Port())}
-	}
-	return &unix.SockaddrInet6{Addr: addr.Addr().As16(), Port: int(addr.Port())}
-}
-
-func fromSockaddr(sa syscall.Sockaddr) netip.AddrPort {
-	switch sa := sa.(type) {
-	case *syscall.SockaddrInet4:
-		return netip.AddrPortFrom(netip.AddrFrom4(sa.Addr), uint16(sa.Port))
-	case *syscall.SockaddrInet6:
-		return netip.AddrPortFrom(netip.AddrFrom16(sa.Addr), uint16(sa.Port))
-	}
-	return netip.AddrPort{}
-}
-
 // openSocket returns a socket that could be bound or connected to s.
 func openSocket(s Socket) (int, error) {
-	domain, kind := map[bool]int{true: unix.AF_INET, false: unix.AF_INET6}, map[v1.Protocol]int{v1.ProtocolTCP: unix.SOCK_STREAM, v1.ProtocolUDP: unix.SOCK_DGRAM}
-	return unix.Socket(domain[s.Address.Addr().Is4()], kind[s.Protocol]|unix.SOCK_CLOEXEC, 0)
+	kinds := map[v1.Protocol]int{v1.ProtocolTCP: unix.SOCK_STREAM, v1.ProtocolUDP: unix.SOCK_DGRAM}
+	return unix.Socket(sockaddr.Domain(s.Address), kinds[s.Protocol]|unix.SOCK_CLOEXEC, 0)
 }

@@ -5,13 +5,15 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"syscall"
 	"testing"
 	"time"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
 const lowLimit = 256
@@ -45,7 +47,7 @@ func takeAllDescriptors(t *testing.T) (count int, release func()) {
 	}
 	return len(taken), func() {
 		for _, fd := range taken {
-			sock.Close(fd)
+			_ = unix.Close(fd)
 		}
 	}
 }
@@ -66,7 +68,7 @@ func TestConnectionLimitLeavesRoomAndStaysQuiet(t *testing.T) {
 		addr := f.set(service, f.passivePod())
 		var turnedAway int
 		for _, fd := range clients {
-			if err := unix.Connect(fd, toSockaddr(addr)); err != nil {
+			if err := syscall.Connect(fd, sockaddr.From(addr)); err != nil {
 				wantError(t, "connecting", err, unix.ECONNRESET)
 				turnedAway++
 			}
@@ -128,7 +130,7 @@ func TestFailingAcceptBacksOff(t *testing.T) {
 		service, a := f.service(), f.passivePod()
 		addr := f.set(service, a)
 		_, release := takeAllDescriptors(t)
-		check(t, unix.Connect(fds[0], toSockaddr(addr)))
+		check(t, syscall.Connect(fds[0], sockaddr.From(addr)))
 		eventually(t, "the failure is logged", func() bool { return len(f.logged("too many open files")) > 0 })
 		wantIdle(t)
 		wantIdle(t)
@@ -136,9 +138,9 @@ func TestFailingAcceptBacksOff(t *testing.T) {
 
 		// A listener that is resting can be made to refuse, and to serve again.
 		f.set(service)
-		wantError(t, "connecting", unix.Connect(fds[1], toSockaddr(addr)), unix.ECONNREFUSED)
+		wantError(t, "connecting", syscall.Connect(fds[1], sockaddr.From(addr)), unix.ECONNREFUSED)
 		f.set(service, a)
-		check(t, unix.Connect(fds[1], toSockaddr(addr)))
+		check(t, syscall.Connect(fds[1], sockaddr.From(addr)))
 		wantIdle(t)
 
 		release()
@@ -223,8 +225,8 @@ func (f *fixture) sendOneShots(addr netip.AddrPort, p pod, n int) {
 			fd, err := openSocket(udpAt(addr))
 			check(f.t, err)
 			check(f.t, errors.Join(
-				unix.Bind(fd, toSockaddr(netip.AddrPortFrom(source, 5353))),
-				unix.Sendto(fd, []byte("once"), 0, toSockaddr(addr)),
+				syscall.Bind(fd, sockaddr.From(netip.AddrPortFrom(source, 5353))),
+				syscall.Sendto(fd, []byte("once"), 0, sockaddr.From(addr)),
 				unix.Close(fd)))
 		}
 		for range batch {

@@ -88,10 +88,20 @@ var registerMetrics = sync.OnceFunc(func() {
 		relayedBytes, dialFailures, dialDuration, droppedDatagrams, evictedFlows, syncDuration)
 })
 
+// These are the reasons for which a port is not served.
+const (
+	reasonBindFailed          = "bind_failed"
+	reasonNoEndpoints         = "no_endpoints"
+	reasonProtocolDisabled    = "protocol_disabled"
+	reasonProtocolUnsupported = "protocol_unsupported"
+)
+
 // meterSkipped moves the count of NodePorts that get no socket because of
 // their protocol.
 func meterSkipped(family v1.IPFamily, before, after map[v1.Protocol]int) {
-	for protocol, reason := range map[v1.Protocol]string{v1.ProtocolUDP: string(ProtocolDisabled), v1.ProtocolSCTP: string(ProtocolUnsupported)} {
-		unservedPorts.WithLabelValues(string(family), string(protocol), reason).Add(float64(after[protocol] - before[protocol]))
+	reasons := map[v1.Protocol]string{v1.ProtocolUDP: reasonProtocolDisabled, v1.ProtocolSCTP: reasonProtocolUnsupported}
+	for protocol, reason := range reasons {
+		change := after[protocol] - before[protocol]
+		unservedPorts.WithLabelValues(string(family), string(protocol), reason).Add(float64(change))
 	}
 }

@@ -135,7 +135,7 @@ func TestVerbosityDecidesWhatIsLogged(t *testing.T) {
 }
 
 func TestRepeatedErrorIsLoggedOnceAnIntervalWithItsCount(t *testing.T) {
-	faults := faultLog{records: map[fault]faultRecord{}}
+	faults := faultLog{}
 	var logged []int
 	began := time.Now()
 	for elapsed := time.Duration(0); elapsed <= 2*logInterval; elapsed += logInterval / 10 {

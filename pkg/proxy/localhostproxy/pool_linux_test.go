@@ -220,7 +220,7 @@ func TestOddEndpointSlicesBreakNothingElse(t *testing.T) {
 
 func TestParallelClientsShareOneRoundRobinWhileSyncsGoOn(t *testing.T) {
 	const clients, each = 8, 100
-	f := start(t, withWorkers(4), withoutParallelDials)
+	f := start(t, withoutParallelDials)
 	service, other, a, b := f.service(), f.service(), f.pod("a"), f.pod("b")
 	addr, failing := f.set(service, a, b), f.set(f.service(), f.refusingPod(), f.refusingPod())
 

@@ -7,15 +7,16 @@ import (
 	"net/netip"
 	"slices"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/klog/v2"
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
-
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
 func TestOnlySelectedLoopbackAddressesAreServed(t *testing.T) {
@@ -72,11 +73,11 @@ func tryToTake(s Socket, options ...int) error {
 	if err != nil {
 		return err
 	}
-	defer sock.Close(fd)
+	defer func() { _ = unix.Close(fd) }()
 	for _, option := range options {
 		err = errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_SOCKET, option, 1))
 	}
-	if err = errors.Join(err, unix.Bind(fd, toSockaddr(s.Address))); err != nil || s.Protocol == v1.ProtocolUDP {
+	if err = errors.Join(err, syscall.Bind(fd, sockaddr.From(s.Address))); err != nil || s.Protocol == v1.ProtocolUDP {
 		return err
 	}
 	return unix.Listen(fd, 1)
@@ -171,8 +172,7 @@ func TestClientsThatHaveConnectedAreServedWhateverTheNextSyncSays(t *testing.T) 
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			// Every dial counts as slow, so that both of the loops that dial get clients.
-			f := start(t, withoutParallelDials, func(s *settings) { s.TCP.SlowDial = 0 })
+			f := start(t, withoutParallelDials)
 			service := f.service()
 			addr := f.set(service, f.pod("a"))
 			change(f, service)

@@ -3,6 +3,7 @@ package localhostproxy
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -14,8 +15,8 @@ import (
 	"k8s.io/kubernetes/pkg/proxy"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/ports"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
 )
 
 // Config says what a Proxy serves. [ConfigFor] starts one from kube-proxy's
@@ -35,13 +36,14 @@ type Config struct {
 	// BindGrace is how long a port may fail to bind before that is reported.
 	// Zero means 3 seconds.
 	BindGrace time.Duration
-	// Changed, unless nil, is called when [Proxy.Ports] may have changed through a sync
-	// or a bind. It must neither block nor call the Proxy.
-	Changed func()
 
 	// replacesKernelUDP is set where the kernel would serve UDP on Addresses if
 	// this Proxy were not in use.
 	replacesKernelUDP bool
+}
+
+func (c *Config) serves(protocol v1.Protocol) bool {
+	return protocol == v1.ProtocolTCP || protocol == v1.ProtocolUDP && c.UDP
 }
 
 // Socket is an address and protocol to listen on.
@@ -59,17 +61,15 @@ func (s Socket) inner() link.Socket {
 	return link.Socket{Address: s.Address, Protocol: link.Protocol(s.Protocol)}
 }
 
+func socketOf(s link.Socket) Socket {
+	return Socket{Address: s.Address, Protocol: v1.Protocol(s.Protocol)}
+}
+
 // dataPath is a ports.Table, which exists on Linux only.
 type dataPath interface {
 	Apply(ports.Plan)
 	Bound() []link.Socket
-	Unbound() map[link.Socket]error
-	Links() map[link.Protocol][]link.Link
-	Expect(client link.Socket) (arrived <-chan struct{}, forget func())
-	Ping()
 	Drain() (open int, ended <-chan struct{})
-	Detach() *snapshot.Snapshot
-	Attach(*snapshot.Snapshot)
 	Release()
 	Stop() (reset []link.Link)
 }
@@ -78,24 +78,41 @@ type dataPath interface {
 // concurrent use. A nil Proxy serves nothing: the syncs and Shutdown accept one,
 // so that a proxier need not check.
 type Proxy struct {
-	log  *logQueue
-	path dataPath
+	config  Config
+	logger  klog.Logger
+	path    dataPath
+	shuffle func([]netip.AddrPort)
+	// changed is called after each sync, and each change of a port's state. It must not block.
+	changed func()
 
 	// syncMu orders syncs, and guards the fields below. Traffic does not wait for it.
-	syncMu  sync.Mutex
-	planner *planner
+	syncMu sync.Mutex
+	// planners each ask for some sockets. Where two ask for the same, the later one gets it.
+	planners []planner
+	// topologyLabels is nil until the first sync.
+	topologyLabels map[string]string
 	// skipped is what the metrics show of the NodePorts that get no socket.
-	skipped  map[v1.Protocol]int
-	released bool
+	skipped        map[v1.Protocol]int
+	warnedAboutUDP bool
+	released       bool
 }
 
-// New starts a Proxy, which opens no port before its first Sync and runs until
-// [Shutdown]. It takes only its logger from ctx.
+// New returns a Proxy, which opens no port before its first Sync and runs until
+// [Shutdown]. It takes only its logger from ctx. Clients and syncs wait for that logger,
+// so it must not block: see ApplyLogging in package localhosthook.
 func New(ctx context.Context, config Config) (*Proxy, error) {
-	return newProxy(ctx, config, startDataPath)
+	p, err := newProxy(ctx, config)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.startDataPath(); err != nil {
+		return nil, fmt.Errorf("starting the %s localhost proxy: %w", config.Family, err)
+	}
+	return p, nil
 }
 
-func newProxy(ctx context.Context, config Config, start func(*logQueue, Config) (dataPath, error)) (*Proxy, error) {
+// newProxy returns one that has no data path yet.
+func newProxy(ctx context.Context, config Config) (*Proxy, error) {
 	if config.Family != v1.IPv4Protocol && config.Family != v1.IPv6Protocol {
 		return nil, fmt.Errorf("IP family %q is neither IPv4 nor IPv6", config.Family)
 	}
@@ -105,17 +122,15 @@ func newProxy(ctx context.Context, config Config, start func(*logQueue, Config) 
 		}
 	}
 	config.Addresses = slices.Clone(config.Addresses)
-	if config.Changed == nil {
-		config.Changed = func() {}
-	}
 	registerMetrics()
-	log := &logQueue{logger: klog.LoggerWithValues(klog.FromContext(ctx), "ipFamily", config.Family)}
-	path, err := start(log, config)
-	if err != nil {
-		return nil, fmt.Errorf("starting the %s localhost proxy: %w", config.Family, err)
-	}
 	meterSkipped(config.Family, nil, nil)
-	return &Proxy{log: log, path: path, planner: newPlanner(log, config)}, nil
+	return &Proxy{
+		config:   config,
+		logger:   klog.LoggerWithValues(klog.FromContext(ctx), "ipFamily", config.Family),
+		shuffle:  newShuffle(),
+		changed:  func() {},
+		planners: []planner{&nodePorts{addresses: config.Addresses, targets: targets{}}},
+	}, nil
 }
 
 // Sync makes the open sockets and their endpoints match the given state, which
@@ -126,18 +141,19 @@ func newProxy(ctx context.Context, config Config, start func(*logQueue, Config) 
 // comparing their elements with ==, so these must be pointers to values that
 // are replaced rather than edited, as those from the change trackers are.
 func (p *Proxy) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string) {
-	p.sync(func() { p.planner.update(services, endpoints, topologyLabels, nil, true) })
+	p.sync(&syncRun{services: services, endpoints: endpoints, topologyLabels: topologyLabels, whole: true})
 }
 
 // SyncChanged is [Proxy.Sync] for a caller that knows which Service ports have
 // been added, replaced or removed in either map since the last sync. The maps
 // must still be whole, but only a change of sockets or of topology then costs
 // time for each entry.
-func (p *Proxy) SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string, changed []proxy.ServicePortName) {
-	p.sync(func() { p.planner.update(services, endpoints, topologyLabels, changed, false) })
+func (p *Proxy) SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string,
+	changed []proxy.ServicePortName) {
+	p.sync(&syncRun{services: services, endpoints: endpoints, topologyLabels: topologyLabels, changed: changed})
 }
 
-func (p *Proxy) sync(update func()) {
+func (p *Proxy) sync(run *syncRun) {
 	if p == nil {
 		return
 	}
@@ -147,57 +163,32 @@ func (p *Proxy) sync(update func()) {
 		return
 	}
 	start := time.Now()
-	if update(); p.planner.stale {
-		plan, skipped := p.planner.plan()
-		p.path.Apply(plan)
-		p.setSkipped(skipped)
+	run.config, run.shuffle = &p.config, p.shuffle
+	run.emptied = map[*pool.Pool]pool.Route{}
+	if p.topologyLabels == nil || !maps.Equal(run.topologyLabels, p.topologyLabels) {
+		p.topologyLabels = map[string]string{}
+		maps.Copy(p.topologyLabels, run.topologyLabels)
+		run.whole, run.topologyChanged = true, true
 	}
-	for emptied, route := range p.planner.emptied {
+
+	for _, planner := range p.planners {
+		planner.update(run)
+	}
+	if run.replan {
+		p.applyPlan()
+	}
+	for emptied, route := range run.emptied {
 		emptied.Update(route)
 	}
-	clear(p.planner.emptied)
-	p.planner.config.Changed()
-	syncDuration.WithLabelValues(string(p.planner.config.Family)).Observe(time.Since(start).Seconds())
-}
-
-func (p *Proxy) setSkipped(skipped map[v1.Protocol]int) {
-	meterSkipped(p.planner.config.Family, p.skipped, skipped)
-	p.skipped = skipped
-}
-
-// SetExtraSockets names sockets to serve beside the NodePorts, from the next
-// Sync on. Each leads to the endpoints that a client of the Service port's
-// cluster IP would reach from this node, and refuses while there is no such
-// Service port. An extra socket takes precedence over a NodePort. Sockets of
-// another family, wildcard addresses, and protocols that are not served or are
-// not the Service port's are ignored.
-func (p *Proxy) SetExtraSockets(sockets map[Socket]proxy.ServicePortName) {
-	p.syncMu.Lock()
-	defer p.syncMu.Unlock()
-	p.planner.setExtraSockets(sockets)
+	p.changed()
+	syncDuration.WithLabelValues(string(p.config.Family)).Observe(time.Since(start).Seconds())
 }
 
 // Sockets returns the sockets that are bound now, in no particular order.
 func (p *Proxy) Sockets() []Socket {
 	var sockets []Socket
 	for _, s := range p.path.Bound() {
-		sockets = append(sockets, Socket{s.Address, v1.Protocol(s.Protocol)})
+		sockets = append(sockets, socketOf(s))
 	}
 	return sockets
-}
-
-// Ping returns once each loop of the data path has run, or has been shut down.
-// It never returns while one is stuck.
-func (p *Proxy) Ping() {
-	p.path.Ping()
-}
-
-// Release closes every port for good, so that a successor can bind it. Open
-// TCP connections go on until they end or until [Shutdown].
-func (p *Proxy) Release() {
-	p.syncMu.Lock()
-	defer p.syncMu.Unlock()
-	p.path.Release()
-	p.setSkipped(nil)
-	p.released = true
 }

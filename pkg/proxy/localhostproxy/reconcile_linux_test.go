@@ -172,8 +172,6 @@ func TestUnchangedSyncTouchesNoSocket(t *testing.T) {
 
 func testUnchangedSyncTouchesNoSocket(t *testing.T, f *fixture) {
 	service, a := f.service(overBoth), f.pod("a")
-	extra := extraSockets{tcpAt(f.freeAddr()): portName(service, v1.ProtocolTCP)}
-	f.proxy.SetExtraSockets(extra)
 	f.topologyLabels[v1.LabelTopologyZone] = "east"
 	f.put(f.service(over(v1.ProtocolSCTP)), a)
 	f.set(service, a)
@@ -181,7 +179,6 @@ func testUnchangedSyncTouchesNoSocket(t *testing.T, f *fixture) {
 
 	// Every socket belongs to the data path, so a Sync that got to one would hang.
 	resume := f.pause()
-	f.proxy.SetExtraSockets(extra)
 	f.put(service, a)
 	f.put(f.service(clusterIPOnly), a)
 	nettest.Await(t, "the sync", f.background(f.sync))
@@ -210,20 +207,12 @@ func TestSyncChangedLooksFurtherThanItsNamesOnlyWhenItMust(t *testing.T) {
 	f.topologyLabels[v1.LabelTopologyZone] = "west"
 	syncNothing()
 	wantEqual(t, "answer after a change of topology", "west", f.who(f.addr(service)))
-
-	extra := f.freeAddr()
-	f.proxy.SetExtraSockets(extraSockets{tcpAt(extra): portName(service, v1.ProtocolTCP)})
-	syncNothing()
-	wantEqual(t, "answer at a new extra socket", "west", f.who(extra))
 }
 
 func TestCallerMayReuseItsMaps(t *testing.T) {
 	f := start(t)
-	service, other, extraAddr := f.service(), f.service(), f.freeAddr()
+	service, other := f.service(), f.service()
 	name, otherName := portName(service, v1.ProtocolTCP), portName(other, v1.ProtocolTCP)
-	extra := extraSockets{tcpAt(extraAddr): name}
-	f.proxy.SetExtraSockets(extra)
-	clear(extra)
 	f.put(other, f.pod("b"))
 	addr := f.set(service, f.pod("a"))
 
@@ -239,7 +228,7 @@ func TestCallerMayReuseItsMaps(t *testing.T) {
 		runtime.GC()
 		return slice.Value() == nil
 	})
-	wantEqual(t, "answer after the maps are emptied", "b", f.who(extraAddr))
+	wantEqual(t, "answer after the maps are emptied", "b", f.who(addr))
 }
 
 func BenchmarkSync(b *testing.B) {

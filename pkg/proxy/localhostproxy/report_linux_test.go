@@ -88,13 +88,13 @@ func TestManyBusyPortsShareAReportAndAllRecover(t *testing.T) {
 	f.sync()
 	f.advance(time.Hour)
 	f.wantAtLeast("listener_creation_failures_total", f.metric("listener_creation_failures_total")+3*ports)
-	f.wantLogged(maxOutageReports+1, "ERROR")
-	wantEqual(t, "Events", maxOutageReports+1, len(f.recorder.Events))
+	f.wantLogged(MaxPortEvents+1, "ERROR")
+	wantEqual(t, "Events", MaxPortEvents+1, len(f.recorder.Events))
 	var events strings.Builder
-	for range maxOutageReports + 1 {
+	for range MaxPortEvents + 1 {
 		events.WriteString(<-f.recorder.Events)
 	}
-	wantMentions(t, events.String(), fmt.Sprint(ports-maxOutageReports, " more"))
+	wantMentions(t, events.String(), fmt.Sprint(ports-MaxPortEvents, " more"))
 
 	for _, squatter := range squatters {
 		check(t, squatter.Close())

@@ -15,87 +15,90 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
-const (
-	reasonPortUnavailable = "LocalhostNodePortUnavailable"
-	reasonPortRecovered   = "LocalhostNodePortRecovered"
+const reasonPortUnavailable = "LocalhostNodePortUnavailable"
 
-	// maxOutageReports is how many ports that fail together are reported one by
-	// one. The rest share a report.
-	maxOutageReports = 10
-)
+var unservedReasons = map[ports.State]string{ports.Unbound: reasonBindFailed, ports.Refusing: reasonNoEndpoints}
 
 // portReporter turns what happens to ports into metrics, logs and Events.
 type portReporter struct {
-	log    *logQueue
-	config Config
+	logger  klog.Logger
+	events  Events
+	family  v1.IPFamily
+	changed func()
 	// reported has the unbound ports that have had an Event of their own.
 	reported map[link.Socket]bool
 }
 
-func newPortReporter(log *logQueue, config Config) *portReporter {
-	return &portReporter{log: log, config: config, reported: map[link.Socket]bool{}}
+func (p *Proxy) newPortReporter() *portReporter {
+	return &portReporter{
+		logger:   p.logger,
+		events:   Events{Recorder: p.config.Recorder, NodeName: p.config.NodeName, Action: "Bind"},
+		family:   p.config.Family,
+		changed:  p.changed,
+		reported: map[link.Socket]bool{},
+	}
 }
 
 func (r *portReporter) StateChanged(p ports.Port, from ports.State) {
-	family, protocol := string(r.config.Family), string(p.Socket.Protocol)
-	for state, change := range map[ports.State]float64{from: -1, p.State: +1} {
-		if state.Bound() {
-			listeners.WithLabelValues(family, protocol).Add(change)
-		}
-		if reason := unservedReasons[state]; reason != "" {
-			unservedPorts.WithLabelValues(family, protocol, reason).Add(change)
-		}
-	}
+	r.count(p.Socket.Protocol, from, -1)
+	r.count(p.Socket.Protocol, p.State, 1)
 	service := refTo(p.Service)
-	r.log.at(2, func(logger klog.Logger) {
-		logger.Info("Localhost port changed state", "socket", p.Socket, "service", service, "state", p.State)
-	})
+	r.logger.V(2).Info("Localhost port changed state", "socket", p.Socket, "service", service, "state", p.State)
 	if r.reported[p.Socket] && p.State.Bound() {
-		r.log.add(func(logger klog.Logger) {
-			logger.Info("Bound a localhost port that was unavailable", "socket", p.Socket, "service", service)
-		})
-		r.event(serviceOf(p), v1.EventTypeNormal, reasonPortRecovered, fmt.Sprintf("Service %s has %s on node %s again.", service, p.Socket, r.config.NodeName))
+		r.logger.Info("Bound a localhost port that was unavailable", "socket", p.Socket, "service", service)
+		note := fmt.Sprintf("Service %s has %s on node %s again.", service, p.Socket, r.events.NodeName)
+		r.event(p, v1.EventTypeNormal, ReasonRecovered, note)
 	}
 	delete(r.reported, p.Socket)
-	r.config.Changed()
+	r.changed()
 }
 
-var unservedReasons = map[ports.State]string{ports.Unbound: string(BindFailed), ports.Refusing: string(NoEndpoints)}
+// count moves the gauges that include a port in this state.
+func (r *portReporter) count(protocol link.Protocol, state ports.State, change float64) {
+	if state.Bound() {
+		listeners.WithLabelValues(string(r.family), string(protocol)).Add(change)
+	}
+	if reason, unserved := unservedReasons[state]; unserved {
+		unservedPorts.WithLabelValues(string(r.family), string(protocol), reason).Add(change)
+	}
+}
 
 func (r *portReporter) Moved(p ports.Port) {
-	r.log.at(2, func(logger klog.Logger) {
-		logger.Info("Localhost port moved to another Service", "socket", p.Socket, "service", refTo(p.Service))
-	})
+	r.logger.V(2).Info("Localhost port moved to another Service", "socket", p.Socket, "service", refTo(p.Service))
 	delete(r.reported, p.Socket)
 }
 
 func (r *portReporter) BindFailed(p ports.Port) {
-	listenerFailures.WithLabelValues(string(r.config.Family), string(p.Socket.Protocol)).Inc()
+	listenerFailures.WithLabelValues(string(r.family), string(p.Socket.Protocol)).Inc()
 }
 
 func (r *portReporter) Overdue(overdue []ports.Port) {
-	for _, p := range overdue[:min(len(overdue), maxOutageReports)] {
+	node := r.events.NodeName
+	for _, p := range overdue[:min(len(overdue), MaxPortEvents)] {
 		r.reported[p.Socket] = true
-		fix := fixForBind(p.Socket.Address, p.Cause)
-		r.log.add(func(logger klog.Logger) {
-			logger.Error(p.Cause, "Cannot serve a port on localhost; still trying", "socket", p.Socket, "service", refTo(p.Service), "fix", fix)
-		})
-		r.event(serviceOf(p), v1.EventTypeWarning, reasonPortUnavailable,
-			fmt.Sprintf("Service %s is not served at %s on node %s: %v. %s", refTo(p.Service), p.Socket, r.config.NodeName, p.Cause, fix))
+		service, fix := refTo(p.Service), fixForBind(p.Socket.Address, p.Cause)
+		r.logger.Error(p.Cause, "Cannot serve a port on localhost; still trying", "socket", p.Socket, "service", service, "fix", fix)
+		note := fmt.Sprintf("Service %s is not served at %s on node %s: %v. %s", service, p.Socket, node, p.Cause, fix)
+		r.event(p, v1.EventTypeWarning, reasonPortUnavailable, note)
 	}
-	if more := len(overdue) - maxOutageReports; more > 0 {
-		r.log.add(func(logger klog.Logger) {
-			logger.Error(overdue[maxOutageReports].Cause, "Cannot serve many more ports on localhost; still trying", "ports", more)
-		})
-		r.event(r.node(), v1.EventTypeWarning, reasonPortUnavailable,
-			fmt.Sprintf("%d more %s ports cannot be bound on node %s. Check whether a second localhost proxy runs there.", more, r.config.Family, r.config.NodeName))
+	more := len(overdue) - MaxPortEvents
+	if more > 0 {
+		r.logger.Error(overdue[MaxPortEvents].Cause, "Cannot serve many more ports on localhost; still trying", "ports", more)
+		note := fmt.Sprintf("%d more %s ports cannot be bound on node %s.", more, r.family, node)
+		r.events.WarnOnNode(nil, reasonPortUnavailable, note+" Check whether a second localhost proxy runs there.")
 	}
+}
+
+func (r *portReporter) event(p ports.Port, eventType, reason, note string) {
+	service := types.NamespacedName{Namespace: p.Service.Namespace, Name: p.Service.Name}
+	r.events.OnPort(service, types.UID(p.UID), socketOf(p.Socket), eventType, reason, note)
 }
 
 func fixForBind(addr netip.AddrPort, cause error) string {
 	switch {
 	case errors.Is(cause, unix.EADDRINUSE):
-		return fmt.Sprintf("Stop the program that holds the port (ss -tuanp 'sport = :%d' on the node shows it), or use another port.", addr.Port())
+		command := fmt.Sprintf("ss -tuanp 'sport = :%d'", addr.Port())
+		return "Stop the program that holds the port (" + command + " on the node shows it), or use another port."
 	case errors.Is(cause, unix.EACCES):
 		return "Grant the capability CAP_NET_BIND_SERVICE, or lower the sysctl net.ipv4.ip_unprivileged_port_start."
 	case sock.IsOverLimit(cause):
@@ -107,21 +110,4 @@ func fixForBind(addr netip.AddrPort, cause error) string {
 
 func refTo(service link.Service) klog.ObjectRef {
 	return klog.KRef(service.Namespace, service.Name)
-}
-
-// serviceOf has a field path because the recorder merges Events with equal
-// references, and those of two sockets must stay apart.
-func serviceOf(p ports.Port) *v1.ObjectReference {
-	return &v1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: p.Service.Namespace, Name: p.Service.Name, UID: types.UID(p.UID), FieldPath: fmt.Sprintf("spec.ports{%s}", p.Socket)}
-}
-
-// node has the name as its UID, as in the kubelet's Events, so that "kubectl describe" finds it.
-func (r *portReporter) node() *v1.ObjectReference {
-	return &v1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: r.config.NodeName, UID: types.UID(r.config.NodeName)}
-}
-
-func (r *portReporter) event(regarding *v1.ObjectReference, eventType, reason, note string) {
-	if r.config.Recorder != nil {
-		r.config.Recorder.Eventf(regarding, r.node(), eventType, reason, "Bind", "%s", note)
-	}
 }

@@ -20,7 +20,7 @@ import (
 // logs. Looking its series up once keeps label hashing off the data path, and
 // shows each from the start, at zero.
 type trafficReporter struct {
-	log      *logQueue
+	logger   klog.Logger
 	faults   *faultLog
 	protocol link.Protocol
 
@@ -34,41 +34,61 @@ type trafficReporter struct {
 	dropped  map[udp.Drop]metrics.CounterMetric
 }
 
-func newTrafficReporter(log *logQueue, faults *faultLog, family v1.IPFamily, protocol v1.Protocol) *trafficReporter {
-	f, p := string(family), string(protocol)
-	of := func(vec *metrics.CounterVec, label string) metrics.CounterMetric {
-		return vec.WithLabelValues(f, p, label)
+func (p *Proxy) newTrafficReporter(faults *faultLog, protocol v1.Protocol) *trafficReporter {
+	labels := []string{string(p.config.Family), string(protocol)}
+	series := func(vec *metrics.CounterVec, label string) metrics.CounterMetric {
+		return vec.WithLabelValues(append(labels, label)...)
 	}
 	r := &trafficReporter{
-		log: log, faults: faults, protocol: link.Protocol(protocol), active: activeConnections.WithLabelValues(f, p),
-		sent:      [2]metrics.CounterMetric{link.ToClient: of(relayedBytes, "to_client"), link.ToEndpoint: of(relayedBytes, "to_endpoint")},
-		connected: of(connections, "connected"), endpointsFailed: of(connections, "endpoints_failed"),
-		overLimit: of(connections, "over_limit"), localError: of(connections, "local_error"),
-		refused: of(dialFailures, "refused"), silent: of(dialFailures, "timeout"), unreachable: of(dialFailures, "unreachable"),
+		logger:          p.logger,
+		faults:          faults,
+		protocol:        link.Protocol(protocol),
+		active:          activeConnections.WithLabelValues(labels...),
+		connected:       series(connections, "connected"),
+		endpointsFailed: series(connections, "endpoints_failed"),
+		overLimit:       series(connections, "over_limit"),
+		localError:      series(connections, "local_error"),
+		refused:         series(dialFailures, "refused"),
+		silent:          series(dialFailures, "timeout"),
+		unreachable:     series(dialFailures, "unreachable"),
 	}
+	r.sent[link.ToClient] = series(relayedBytes, "to_client")
+	r.sent[link.ToEndpoint] = series(relayedBytes, "to_endpoint")
 	if protocol == v1.ProtocolTCP {
-		r.dialTime = dialDuration.WithLabelValues(f, p)
+		r.dialTime = dialDuration.WithLabelValues(labels...)
 	} else {
-		r.evicted, r.dropped = evictedFlows.WithLabelValues(f, p), map[udp.Drop]metrics.CounterMetric{
-			udp.NoFlow: of(droppedDatagrams, "no_flow"), udp.Rejected: of(droppedDatagrams, "endpoint_failed"),
-			udp.SendFailed: of(droppedDatagrams, "send_failed"), udp.QueueFull: of(droppedDatagrams, "queue_full"),
+		r.evicted = evictedFlows.WithLabelValues(labels...)
+		r.dropped = map[udp.Drop]metrics.CounterMetric{
+			udp.NoFlow:     series(droppedDatagrams, "no_flow"),
+			udp.Rejected:   series(droppedDatagrams, "endpoint_failed"),
+			udp.SendFailed: series(droppedDatagrams, "send_failed"),
+			udp.QueueFull:  series(droppedDatagrams, "queue_full"),
 		}
 	}
 	// The ports' series show from the start too.
-	listeners.WithLabelValues(f, p)
-	listenerFailures.WithLabelValues(f, p)
+	listeners.WithLabelValues(labels...)
+	listenerFailures.WithLabelValues(labels...)
 	for _, reason := range unservedReasons {
-		unservedPorts.WithLabelValues(f, p, reason)
+		unservedPorts.WithLabelValues(append(labels, reason)...)
 	}
 	return r
 }
 
-func (r *trafficReporter) Active(change int)                 { r.active.Add(float64(change)) }
-func (r *trafficReporter) Sent(to link.Direction, bytes int) { r.sent[to].Add(float64(bytes)) }
+func (r *trafficReporter) Active(change int) {
+	r.active.Add(float64(change))
+}
+
+func (r *trafficReporter) Sent(to link.Direction, bytes int) {
+	r.sent[to].Add(float64(bytes))
+}
+
 func (r *trafficReporter) Dropped(why udp.Drop, datagrams int) {
 	r.dropped[why].Add(float64(datagrams))
 }
-func (r *trafficReporter) Evicted() { r.evicted.Inc() }
+
+func (r *trafficReporter) Evicted() {
+	r.evicted.Inc()
+}
 
 func (r *trafficReporter) socket(port netip.AddrPort) link.Socket {
 	return link.Socket{Address: port, Protocol: r.protocol}
@@ -77,23 +97,31 @@ func (r *trafficReporter) socket(port netip.AddrPort) link.Socket {
 func (r *trafficReporter) Connected(l link.Link, took time.Duration) {
 	r.connected.Inc()
 	r.dialTime.Observe(took.Seconds())
-	r.log.at(4, func(logger klog.Logger) {
-		logger.Info("Connected a localhost client", "client", l.Client, "socket", r.socket(l.Port), "service", refTo(l.Service), "endpoint", l.Endpoint)
-	})
+	if logger := r.logger.V(4); logger.Enabled() {
+		logger.Info("Connected a localhost client",
+			"client", l.Client, "socket", r.socket(l.Port), "service", refTo(l.Service), "endpoint", l.Endpoint)
+	}
 }
 
 func (r *trafficReporter) Opened(l link.Link) {
 	r.connected.Inc()
-	r.log.at(4, func(logger klog.Logger) {
-		logger.Info("Opened a localhost UDP flow", "client", l.Client, "socket", r.socket(l.Port), "service", refTo(l.Service), "endpoint", l.Endpoint)
-	})
+	if logger := r.logger.V(4); logger.Enabled() {
+		logger.Info("Opened a localhost UDP flow",
+			"client", l.Client, "socket", r.socket(l.Port), "service", refTo(l.Service), "endpoint", l.Endpoint)
+	}
 }
 
-func (r *trafficReporter) Ended(e relay.Ending) {
-	r.log.at(4, func(logger klog.Logger) {
-		logger.Info("Localhost connection ended", "client", e.Client, "service", refTo(e.Service), "how", map[bool]string{true: "closed", false: "reset"}[e.Clean],
-			"err", e.Err, "bytesToEndpoint", e.ToEndpoint, "bytesToClient", e.ToClient)
-	})
+func (r *trafficReporter) Ended(l link.Link, e relay.Ending) {
+	logger := r.logger.V(4)
+	if !logger.Enabled() {
+		return
+	}
+	how := "reset"
+	if e.Clean {
+		how = "closed"
+	}
+	logger.Info("Localhost connection ended",
+		"client", l.Client, "service", refTo(l.Service), "how", how, "bytesToEndpoint", e.ToEndpoint, "bytesToClient", e.ToClient)
 }
 
 func (r *trafficReporter) EndpointFailed(l link.Link, err error) {
@@ -105,53 +133,65 @@ func (r *trafficReporter) EndpointFailed(l link.Link, err error) {
 	default:
 		r.unreachable.Inc()
 	}
-	r.log.at(4, func(logger klog.Logger) {
-		logger.Info("Endpoint failed", "socket", r.socket(l.Port), "endpoint", l.Endpoint, "err", err)
-	})
+	r.logger.V(4).Info("Endpoint failed", "socket", r.socket(l.Port), "endpoint", l.Endpoint, "err", err)
 }
 
 func (r *trafficReporter) TurnedAway(l link.Link, err error) {
 	switch {
 	case sock.IsOverLimit(err):
 		r.overLimit.Inc()
-		r.logFault(fault{atLimit, l.Service}, func(logger klog.Logger, clients int) {
-			logger.Error(err, "Turning a Service's localhost clients away at its share of the open files; check that its pods answer, or raise the limit (RLIMIT_NOFILE)",
-				"service", refTo(l.Service), "portName", l.Service.Port, "openFilesLimit", sock.OpenFilesLimit(), "clients", clients)
-		})
+		r.reportLimit(l.Service, err)
 	case sock.IsLocal(err):
 		r.localError.Inc()
-		r.logFault(fault{nodeShortage, l.Service}, func(logger klog.Logger, clients int) {
-			logger.Error(err, "Turning localhost clients away for lack of ephemeral ports or memory on this node; check the sysctl net.ipv4.ip_local_port_range",
-				"service", refTo(l.Service), "portName", l.Service.Port, "clients", clients)
-		})
-	case errors.Is(err, sock.ErrLoop):
-		r.endpointsFailed.Inc()
-		r.logFault(fault{looping, l.Service}, func(logger klog.Logger, clients int) {
-			logger.Error(err, "Cut a loop: an endpoint of a Service leads back to a published port; check its EndpointSlices",
-				"service", refTo(l.Service), "portName", l.Service.Port, "socket", r.socket(l.Port), "clients", clients)
-		})
+		r.reportShortage(l.Service, err)
 	default:
 		r.endpointsFailed.Inc()
 		r.AllFailing(l, err)
 	}
 }
 
+// loggerFor returns one that names the fault's Service and counts its occurrences. It returns
+// false if the fault has been logged lately.
+func (r *trafficReporter) loggerFor(kind faultKind, service link.Service) (klog.Logger, bool) {
+	clients := r.faults.count(fault{kind, service}, time.Now())
+	if clients == 0 {
+		return klog.Logger{}, false
+	}
+	return klog.LoggerWithValues(r.logger, "service", refTo(service), "portName", service.Port, "clients", clients), true
+}
+
+func (r *trafficReporter) reportLimit(service link.Service, err error) {
+	if logger, due := r.loggerFor(atLimit, service); due {
+		logger.Error(err, "Turning a Service's localhost clients away at its share of the open files; "+
+			"check that its pods answer, or raise the limit (RLIMIT_NOFILE)", "openFilesLimit", sock.OpenFilesLimit())
+	}
+}
+
+func (r *trafficReporter) Crowded(service link.Service, port netip.AddrPort) {
+	if logger, due := r.loggerFor(atLimit, service); due {
+		logger.Error(nil, "Leaving a Service's localhost clients in the accept queue, because those that wait for its pods "+
+			"have its share of the open files; check that its pods answer, or raise the limit (RLIMIT_NOFILE)",
+			"socket", r.socket(port), "openFilesLimit", sock.OpenFilesLimit())
+	}
+}
+
+func (r *trafficReporter) reportShortage(service link.Service, err error) {
+	if logger, due := r.loggerFor(nodeShortage, service); due {
+		logger.Error(err, "Turning localhost clients away for lack of ephemeral ports or memory on this node; "+
+			"check the sysctl net.ipv4.ip_local_port_range")
+	}
+}
+
 func (r *trafficReporter) AllFailing(l link.Link, err error) {
-	r.logFault(fault{allFailing, l.Service}, func(logger klog.Logger, clients int) {
-		logger.Error(err, "No endpoint of a Service answers on behalf of a localhost client; check its pods, its targetPort and network policies",
-			"service", refTo(l.Service), "portName", l.Service.Port, "socket", r.socket(l.Port), "clients", clients)
-	})
+	if logger, due := r.loggerFor(allFailing, l.Service); due {
+		logger.Error(err, "No endpoint of a Service answers on behalf of a localhost client; "+
+			"check its pods, its targetPort and network policies", "socket", r.socket(l.Port))
+	}
 }
 
 func (r *trafficReporter) AcceptFailed(port netip.AddrPort, err error) {
-	r.logFault(fault{kind: acceptFailing}, func(logger klog.Logger, failures int) {
-		logger.Error(err, "Cannot accept localhost connections; still trying", "socket", r.socket(port), "failures", failures)
-	})
-}
-
-// logFault writes line if it is time to, with the occurrences since the last time.
-func (r *trafficReporter) logFault(f fault, line func(logger klog.Logger, occurrences int)) {
-	if occurrences := r.faults.count(f, time.Now()); occurrences > 0 {
-		r.log.add(func(logger klog.Logger) { line(logger, occurrences) })
+	failures := r.faults.count(fault{kind: acceptFailing}, time.Now())
+	if failures > 0 {
+		r.logger.Error(err, "Cannot accept localhost connections; still trying", "socket", r.socket(port), "failures", failures)
 	}
 }

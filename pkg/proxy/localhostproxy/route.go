@@ -14,37 +14,55 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 )
 
-// routeFor applies a Service port's traffic policies to its endpoints.
-func (p *planner) routeFor(key targetKey, port proxy.ServicePort, endpoints []proxy.Endpoint) pool.Route {
-	var r pool.Route
-	if port == nil || !p.serves(key.service.Protocol) {
-		return r
+// scope says which of a Service port's endpoints a socket leads to.
+type scope uint8
+
+const (
+	wholeCluster scope = iota
+	// thisNodeFirst falls back on the whole cluster.
+	thisNodeFirst
+	thisNodeOnly
+)
+
+// nodePortScope reads the traffic policies. An external policy of Local exists to keep the
+// client's address and to save a hop. A loopback client has no address worth keeping, and
+// the kernel too lets the node itself reach the whole cluster.
+func nodePortScope(port proxy.ServicePort) scope {
+	switch {
+	case !port.ExternalPolicyLocal():
+		return wholeCluster
+	case port.InternalPolicyLocal():
+		return thisNodeOnly
+	default:
+		return thisNodeFirst
 	}
+}
+
+// route sorts a Service port's endpoints by the use that its pool may make of them.
+func (run *syncRun) route(port proxy.ServicePort, endpoints []proxy.Endpoint, scope scope) pool.Route {
+	var r pool.Route
 	if port.SessionAffinityType() == v1.ServiceAffinityClientIP {
 		r.Affinity = time.Duration(port.StickyMaxAgeSeconds()) * time.Second
 	}
 
-	cluster, local, _, _ := proxy.CategorizeEndpoints(endpoints, port, p.config.NodeName, p.topologyLabels)
-	externalLocal := port.ExternalPolicyLocal() && !key.viaClusterIP
-	switch {
-	case port.InternalPolicyLocal() && (externalLocal || key.viaClusterIP):
-		r.Preferred = p.addressesOf(local)
-	case externalLocal:
-		// The policy exists to keep the client's address and to save a hop. A
-		// loopback client has no address worth keeping, and the kernel too lets
-		// the node itself reach the whole cluster. A terminating local endpoint
-		// must not win over a ready remote one.
+	cluster, local, _, _ := proxy.CategorizeEndpoints(endpoints, port, run.config.NodeName, run.topologyLabels)
+	switch scope {
+	case wholeCluster:
+		r.Preferred = run.addressesOf(cluster)
+	case thisNodeOnly:
+		r.Preferred = run.addressesOf(local)
+	case thisNodeFirst:
+		// A terminating local endpoint must not win over a ready remote one.
 		if len(local) > 0 && local[0].IsReady() {
-			r.Preferred = p.addressesOf(local)
+			r.Preferred = run.addressesOf(local)
 		}
-		r.Fallback = slices.DeleteFunc(p.addressesOf(cluster), func(addr netip.AddrPort) bool {
+		r.Fallback = slices.DeleteFunc(run.addressesOf(cluster), func(addr netip.AddrPort) bool {
 			return slices.Contains(r.Preferred, addr)
 		})
-	default:
-		r.Preferred = p.addressesOf(cluster)
 	}
-	p.shuffle(r.Preferred)
-	p.shuffle(r.Fallback)
+	run.shuffle(r.Preferred)
+	run.shuffle(r.Fallback)
+
 	if len(r.Preferred)+len(r.Fallback) < len(endpoints) {
 		r.Others = map[netip.AddrPort]bool{}
 		for _, endpoint := range endpoints {
@@ -55,18 +73,6 @@ func (p *planner) routeFor(key targetKey, port proxy.ServicePort, endpoints []pr
 		}
 	}
 	return r
-}
-
-// equalClusterIP returns the Service port's cluster IP, if that leads where route does.
-func equalClusterIP(key targetKey, port proxy.ServicePort, route pool.Route) netip.AddrPort {
-	if route.Empty() {
-		return netip.AddrPort{}
-	}
-	// With nothing preferred, the fallback is the whole cluster.
-	if key.viaClusterIP || port.ExternalPolicyLocal() == port.InternalPolicyLocal() || len(route.Preferred) == 0 {
-		return netip.AddrPortFrom(addrOf(port.ClusterIP()), uint16(port.Port()))
-	}
-	return netip.AddrPort{}
 }
 
 // newShuffle returns a function that puts endpoints in an order of its own, so that a
@@ -85,10 +91,11 @@ func addressOf(endpoint proxy.Endpoint) netip.AddrPort {
 	return netip.AddrPortFrom(addrOf(netutils.ParseIPSloppy(endpoint.IP())), uint16(endpoint.Port()))
 }
 
-func (p *planner) addressesOf(endpoints []proxy.Endpoint) []netip.AddrPort {
+func (run *syncRun) addressesOf(endpoints []proxy.Endpoint) []netip.AddrPort {
 	addrs := make([]netip.AddrPort, 0, len(endpoints))
 	for _, endpoint := range endpoints {
-		if addr := addressOf(endpoint); familyOf(addr.Addr()) == p.config.Family {
+		addr := addressOf(endpoint)
+		if familyOf(addr.Addr()) == run.config.Family {
 			addrs = append(addrs, addr)
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/klog/v2"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 )
@@ -14,24 +13,30 @@ import (
 // Shutdown keeps the proxies serving until the TCP connections that are open now
 // have ended. Then it closes their ports, and waits for those that came meanwhile.
 // Once ctx is done it waits no longer, and resets the connections that remain. It
-// returns when everything that the proxies held is freed.
+// returns when every socket and goroutine of the proxies is gone.
 func Shutdown(ctx context.Context, proxies ...*Proxy) {
 	proxies = slices.DeleteFunc(slices.Clone(proxies), func(p *Proxy) bool { return p == nil })
 	drain(ctx, proxies)
 	for _, p := range proxies {
-		p.Release()
+		p.release()
 	}
 	drain(ctx, proxies)
 	for _, p := range proxies {
-		if reset := p.path.Stop(); len(reset) > 0 {
-			p.log.add(func(logger klog.Logger) {
-				logger.Info("Resetting the localhost connections that are still open", "connections", len(reset), "services", servicesOf(reset))
-			})
+		reset := p.path.Stop()
+		if len(reset) > 0 {
+			p.logger.Info("Resetting the localhost connections that are still open",
+				"connections", len(reset), "services", servicesOf(reset))
 		}
 	}
-	for _, p := range proxies {
-		p.log.flush(flushTimeout)
-	}
+}
+
+// release closes every port for good. Open TCP connections go on.
+func (p *Proxy) release() {
+	p.syncMu.Lock()
+	defer p.syncMu.Unlock()
+	p.path.Release()
+	p.setSkipped(nil)
+	p.released = true
 }
 
 // servicesOf names the first few Services that have connections.
@@ -52,7 +57,7 @@ func drain(ctx context.Context, proxies []*Proxy) {
 	var drains []<-chan struct{}
 	for _, p := range proxies {
 		open, drained := p.path.Drain()
-		p.log.at(2, func(logger klog.Logger) { logger.Info("Waiting for open connections to end", "connections", open) })
+		p.logger.V(2).Info("Waiting for open connections to end", "connections", open)
 		drains = append(drains, drained)
 	}
 	for _, drained := range drains {

@@ -97,7 +97,7 @@ func TestShutdownResetsWhatOutlastsItsContext(t *testing.T) {
 
 	// A proxier may still be syncing, and another caller may shut down too.
 	f.set(f.service(), f.pod("b"))
-	f.proxy.Release()
+	f.proxy.release()
 	nettest.Await(t, "a second shutdown", f.background(func() { Shutdown(t.Context(), f.proxy) }))
 	wantEqual(t, "Sockets", nil, f.proxy.Sockets())
 	wantEqual(t, "sockets", nil, boundPorts(t))
@@ -132,7 +132,7 @@ func TestReleaseHandsPortsOverAndKeepsConnections(t *testing.T) {
 	successor.set(service, a)
 	wantEqual(t, "the successor's Sockets", nil, successor.proxy.Sockets())
 
-	old.proxy.Release()
+	old.proxy.release()
 	old.set(old.service(), a)
 	wantEqual(t, "Sockets after the release", nil, old.proxy.Sockets())
 	successor.wantAnswerWithinASecond(addr)

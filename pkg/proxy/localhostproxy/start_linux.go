@@ -6,20 +6,22 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/ports"
 )
 
-func startDataPath(log *logQueue, config Config) (dataPath, error) {
-	return startTable(log, config, ports.DefaultOptions())
+func (p *Proxy) startDataPath() error {
+	_, err := p.startTable(ports.DefaultOptions())
+	return err
 }
 
 // startTable gives the layers below their reporters.
-func startTable(log *logQueue, config Config, options ports.Options) (*ports.Table, error) {
-	if config.BindGrace != 0 {
-		options.BindGrace = config.BindGrace
+func (p *Proxy) startTable(options ports.Options) (*ports.Table, error) {
+	if p.config.BindGrace != 0 {
+		options.BindGrace = p.config.BindGrace
 	}
-	faults := &faultLog{records: map[fault]faultRecord{}}
-	tcp := newTrafficReporter(log, faults, config.Family, v1.ProtocolTCP)
-	observers := ports.Observers{Ports: newPortReporter(log, config), TCP: tcp, Relay: tcp}
-	if config.UDP {
-		observers.UDP = newTrafficReporter(log, faults, config.Family, v1.ProtocolUDP)
+	faults := &faultLog{}
+	observers := ports.Observers{Ports: p.newPortReporter(), TCP: p.newTrafficReporter(faults, v1.ProtocolTCP)}
+	if p.config.UDP {
+		observers.UDP = p.newTrafficReporter(faults, v1.ProtocolUDP)
 	}
-	return ports.Start(options, observers)
+	table, err := ports.New(options, observers)
+	p.path = table
+	return table, err
 }

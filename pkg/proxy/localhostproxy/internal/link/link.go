@@ -1,6 +1,5 @@
 // Package link has the plain values by which the layers name things to each
-// other. It owns nothing, and every layer may import it. Their JSON is part of
-// the format of package snapshot.
+// other. It owns nothing, and every layer may import it.
 package link
 
 import "net/netip"
@@ -15,8 +14,8 @@ const (
 
 // Socket is an address and protocol to listen on.
 type Socket struct {
-	Address  netip.AddrPort `json:"address"`
-	Protocol Protocol       `json:"protocol"`
+	Address  netip.AddrPort
+	Protocol Protocol
 }
 
 func (s Socket) String() string {
@@ -25,20 +24,23 @@ func (s Socket) String() string {
 
 // Service names one port of a Service.
 type Service struct {
-	Namespace string `json:"namespace"`
-	Name      string `json:"name"`
-	Port      string `json:"port,omitempty"`
+	Namespace, Name, Port string
 }
 
 // Link is the way that one TCP connection or UDP flow takes.
 type Link struct {
-	Service Service        `json:"service"`
-	Client  netip.AddrPort `json:"client"`
+	Service Service
+	Client  netip.AddrPort
 	// Port is where the client asked. Endpoint is not valid until one is tried.
-	Port     netip.AddrPort `json:"port"`
-	Endpoint netip.AddrPort `json:"endpoint,omitzero"`
-	// Passes counts the proxies like this one that the client has come through.
-	Passes uint8 `json:"passes,omitempty"`
+	Port, Endpoint netip.AddrPort
+	// Tag is what the Filter has said of the client.
+	Tag uint8
+}
+
+// To returns the same client's way to an endpoint.
+func (l Link) To(endpoint netip.AddrPort) Link {
+	l.Endpoint = endpoint
+	return l
 }
 
 // Direction is the way in which bytes pass.

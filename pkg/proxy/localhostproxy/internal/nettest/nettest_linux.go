@@ -194,24 +194,3 @@ func keepOfEachPacket(t testing.TB, socket syscall.Conn, bytes uint32) {
 		return unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &filter)
 	})
 }
-
-// Clock runs as the real one does, and also jumps.
-type Clock struct {
-	ahead atomic.Int64
-}
-
-// Now is for loop.Start.
-func (c *Clock) Now() time.Time {
-	return time.Now().Add(time.Duration(c.ahead.Load()))
-}
-
-// Advance moves the clock, and returns once the timers that are then due have
-// fired. ping must wait for an iteration of the loops that use the clock.
-func (c *Clock) Advance(d time.Duration, ping func()) {
-	// What is under way belongs to the time before.
-	ping()
-	c.ahead.Add(int64(d))
-	// Timers fire between one iteration and the next.
-	ping()
-	ping()
-}

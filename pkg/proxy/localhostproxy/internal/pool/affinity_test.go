@@ -27,9 +27,9 @@ func choices(t *testing.T, node, endpoints string) (first, second string) {
 	p := newClockedPool(t, endpoints, time.Hour)
 	p.Node = node
 	for range 24 {
-		e, _ := p.Pick(p.client, p.now, anyEndpoint)
+		e := p.Pick(p.client, p.now, anyEndpoint).Address
 		first += nameOf(e)
-		second += nameOf(p.Next(p.client, p.now, func(other *Endpoint) bool { return other != e }))
+		second += nameOf(p.Next(p.client, func(other netip.AddrPort) bool { return other != e }).Address)
 		p.client = p.client.Next()
 	}
 	return first, second
@@ -77,8 +77,8 @@ func TestOnlySuccessStartsOrRenewsAffinity(t *testing.T) {
 func TestAffinityOutlastsOtherClientsFailures(t *testing.T) {
 	p := newStickyPool(t, "ab", time.Minute)
 	p.Fail(p.wantPicks("a"), p.now)
-	if e, own := p.Pick(p.client, p.now, anyEndpoint); nameOf(e) != "a" || !own {
-		t.Errorf("picked %s; as the client's own: %t", nameOf(e), own)
+	if picked := p.Pick(p.client, p.now, anyEndpoint); nameOf(picked.Address) != "a" || !picked.Own {
+		t.Errorf("picked %+v", picked)
 	}
 }
 

@@ -12,11 +12,25 @@ func TestFailoverTriesTheHealthyOnesFirstAndTheFallbackAfterThePreferred(t *test
 	p.Update(Route{Preferred: []netip.AddrPort{at('a'), at('b'), at('c')}, Fallback: []netip.AddrPort{at('x'), at('y')}})
 	p.Fail(p.wantPicks("a"), p.now)
 	got := ""
-	untried := func(e *Endpoint) bool { return !strings.ContainsRune("y"+got, rune(e.Address().Port())) }
-	for e := p.Next(p.client, p.now, untried); e != nil; e = p.Next(p.client, p.now, untried) {
-		got += nameOf(e)
+	untried := func(e netip.AddrPort) bool { return !strings.Contains("y"+got, nameOf(e)) }
+	for next := p.Next(p.client, untried); next.Found(); next = p.Next(p.client, untried) {
+		got += nameOf(next.Address)
 	}
 	if got != "bcxa" {
 		t.Errorf("the order is %q, want bcxa", got)
+	}
+}
+
+func TestAmongEndpointsThatAllFailTheLastToAnswerIsTriedFirst(t *testing.T) {
+	p := newClockedPool(t, "abc", 0)
+	for _, name := range "abc" {
+		e := p.wantPicks(string(name))
+		if name == 'b' {
+			p.Recover(e)
+		}
+		p.Fail(e, p.now)
+	}
+	if next := p.Next(p.client, anyEndpoint); nameOf(next.Address) != "b" || !next.Failing {
+		t.Errorf("the next is %+v", next)
 	}
 }

@@ -1,7 +1,6 @@
 // Package pool chooses among a Service port's endpoints. A [Pool] owns their
-// order, their health and its clients' affinity. It touches no socket, and is
-// told the time. Package localhostproxy updates it, and packages tcp and udp pick from
-// it, on any goroutine.
+// order, their health and its clients' affinity. It touches no socket, is told
+// the time, and is safe for concurrent use.
 package pool
 
 import (
@@ -24,7 +23,7 @@ type Route struct {
 	Preferred []netip.AddrPort
 	// Fallback is used when every preferred endpoint fails, or there is none.
 	Fallback []netip.AddrPort
-	// Others has the Service port's other endpoints, and whether each is serving.
+	// Others has the Service port's other endpoints, each with its condition "serving".
 	// They get no new client, but may have old ones.
 	Others map[netip.AddrPort]bool
 	// Affinity is how long a client stays with its endpoint. Zero means not at all.
@@ -36,9 +35,6 @@ func (r Route) Empty() bool {
 	return len(r.Preferred)+len(r.Fallback) == 0
 }
 
-// Filter says whether an endpoint may be picked. It runs under the pool's lock.
-type Filter func(*Endpoint) bool
-
 // Pool is empty until its first Update.
 type Pool struct {
 	Service link.Service
@@ -47,130 +43,115 @@ type Pool struct {
 
 	// mu guards the fields below.
 	mu sync.Mutex
+	// endpoints has all that the Service port lists, sorted by address. The tiers point into it.
+	endpoints []endpoint
 	// tiers holds the preferred endpoints, then the fallback.
-	tiers [2]tier
-	// former has those that have left the tiers, but not the Service.
-	former   []*Endpoint
-	others   map[netip.AddrPort]bool
+	tiers    [2]tier
 	affinity time.Duration
 	clients  map[netip.Addr]pins
+	// lastAnswered is the endpoint that was last known to work.
+	lastAnswered netip.AddrPort
 	// failure is why the last client reached no endpoint, or nil.
 	failure  error
 	failedAt time.Time
 }
 
-// tier is a set of equally good endpoints, used in rotation.
-type tier struct {
-	endpoints []*Endpoint
-	next      int
+type endpoint struct {
+	addr netip.AddrPort
+	// tier is nil if the endpoint gets no new client.
+	tier *tier
+	// serving is Kubernetes' condition of that name.
+	serving bool
+	// penalty is nil unless the endpoint is known to fail.
+	penalty *penalty
 }
 
 // Update replaces the endpoints. Those that stay keep their health and clients.
 func (p *Pool) Update(r Route) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	leaving := map[netip.AddrPort]*Endpoint{}
-	for _, e := range slices.Concat(p.tiers[0].endpoints, p.tiers[1].endpoints, p.former) {
-		leaving[e.Address()] = e
-	}
-	for i, addrs := range [...][]netip.AddrPort{r.Preferred, r.Fallback} {
-		endpoints := make([]*Endpoint, len(addrs))
-		for j, addr := range addrs {
-			if endpoints[j] = leaving[addr]; endpoints[j] == nil {
-				endpoints[j], p.failure = newEndpoint(addr), nil
+	members := [...][]netip.AddrPort{r.Preferred, r.Fallback}
+	endpoints := make([]endpoint, 0, len(r.Preferred)+len(r.Fallback)+len(r.Others))
+	for i, addrs := range members {
+		for _, addr := range addrs {
+			e := endpoint{addr: addr, tier: &p.tiers[i], serving: true}
+			if known := p.member(addr); known != nil {
+				e.penalty = known.penalty
+			} else {
+				p.failure = nil
 			}
-			endpoints[j].standing.Store(inPool)
-			delete(leaving, addr)
+			endpoints = append(endpoints, e)
 		}
-		p.tiers[i].endpoints = endpoints
 	}
-	p.former, p.others = nil, r.Others
-	for _, e := range leaving {
-		p.retire(e)
+	for addr, serving := range r.Others {
+		endpoints = append(endpoints, endpoint{addr: addr, serving: serving})
+	}
+	slices.SortFunc(endpoints, func(a, b endpoint) int { return a.addr.Compare(b.addr) })
+	p.endpoints = slices.CompactFunc(endpoints, func(a, b endpoint) bool { return a.addr == b.addr })
+
+	for i, addrs := range members {
+		p.fill(&p.tiers[i], addrs)
 	}
 	p.affinity = r.Affinity
 	maps.DeleteFunc(p.clients, func(_ netip.Addr, known pins) bool {
-		return p.affinity == 0 || known.confirmed.endpoint != nil && !known.confirmed.endpoint.inPool()
+		pinned := known.confirmed.endpoint
+		return p.affinity == 0 || pinned.IsValid() && p.member(pinned) == nil
 	})
 }
 
-// Len counts the endpoints.
-func (p *Pool) Len() int {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return len(p.tiers[0].endpoints) + len(p.tiers[1].endpoints)
+// fill keeps the places in the rotations, so that a sync does not favour the first endpoint.
+func (p *Pool) fill(t *tier, addrs []netip.AddrPort) {
+	t.working.endpoints = make([]*endpoint, 0, len(addrs))
+	t.failing.endpoints = nil
+	// Two addresses that are spelled differently can be the same.
+	for _, addr := range slices.Compact(slices.Clone(addrs)) {
+		e := p.find(addr)
+		if e.penalty == nil {
+			t.working.endpoints = append(t.working.endpoints, e)
+		} else {
+			t.failing.endpoints = append(t.failing.endpoints, e)
+		}
+	}
 }
 
-// HasHealthy reports whether any endpoint is out of its back-off.
-func (p *Pool) HasHealthy(now time.Time) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	healthy := func(e *Endpoint) bool { return e.healthy(now) }
-	return slices.ContainsFunc(p.tiers[0].endpoints, healthy) || slices.ContainsFunc(p.tiers[1].endpoints, healthy)
-}
-
-// Pick returns the endpoint that client should try first, or nil if none is usable.
-// own is set if the client is sticky and has reached that one before. Then it does not
-// matter how other clients have fared there.
-func (p *Pool) Pick(client netip.Addr, now time.Time, usable Filter) (e *Endpoint, own bool) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	known := p.clients[client]
-	confirmed := known.confirmed.holds(now, p.affinity)
-	if e = known.confirmed.endpoint; confirmed && usable(e) {
-		return e, true
-	}
-	if e = known.tentative.endpoint; known.tentative.holds(now, min(holdTime, p.affinity)) && e.healthy(now) && usable(e) {
-		return e, false
-	}
-	// A client whose affinity has timed out gets a fresh choice, as it does in the kernel.
-	choose := (*tier).takeTurn
-	if p.affinity != 0 && (confirmed || known.confirmed.endpoint == nil) {
-		choose = p.byHash(client)
-	}
-	if e = p.find(now, usable, choose); e != nil {
-		e.use(now)
-		known.tentative = pin{e, now}
-		p.remember(client, known)
-	}
-	return e, false
-}
-
-// Next returns the endpoint to try when a client's first does not answer, or nil
-// if none is usable. Healthy ones come first. It leaves the rotation alone.
-func (p *Pool) Next(client netip.Addr, now time.Time, usable Filter) *Endpoint {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.affinity != 0 {
-		return p.find(now, usable, p.byHash(client))
-	}
-	return p.find(now, usable, func(t *tier, usable Filter) *Endpoint {
-		unmoved := *t
-		return unmoved.takeTurn(usable)
+// find returns nil unless the Service port lists addr.
+func (p *Pool) find(addr netip.AddrPort) *endpoint {
+	i, found := slices.BinarySearchFunc(p.endpoints, addr, func(e endpoint, addr netip.AddrPort) int {
+		return e.addr.Compare(addr)
 	})
+	if !found {
+		return nil
+	}
+	return &p.endpoints[i]
 }
 
-// choice returns one of a tier's usable endpoints, or nil.
-type choice func(*tier, Filter) *Endpoint
-
-// find returns the best usable endpoint, or nil.
-func (p *Pool) find(now time.Time, usable Filter, choose choice) *Endpoint {
-	for _, filter := range [...]Filter{func(e *Endpoint) bool { return e.healthy(now) && usable(e) }, usable} {
-		for i := range p.tiers {
-			if e := choose(&p.tiers[i], filter); e != nil {
-				return e
-			}
-		}
+// member returns nil unless addr may get new clients.
+func (p *Pool) member(addr netip.AddrPort) *endpoint {
+	e := p.find(addr)
+	if e == nil || e.tier == nil {
+		return nil
 	}
-	return nil
+	return e
 }
 
-func (t *tier) takeTurn(usable Filter) *Endpoint {
-	for i := range t.endpoints {
-		if at := (t.next + i) % len(t.endpoints); usable(t.endpoints[at]) {
-			t.next = at + 1
-			return t.endpoints[at]
-		}
-	}
-	return nil
+// Lists reports whether the Service port has an endpoint at addr, in whatever condition.
+func (p *Pool) Lists(addr netip.AddrPort) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.find(addr) != nil
+}
+
+// Keeps reports whether the clients of the endpoint at addr may stay, even if it gets no new ones.
+func (p *Pool) Keeps(addr netip.AddrPort) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	e := p.find(addr)
+	return e != nil && e.serving
+}
+
+// Working counts the endpoints that may get new clients, and are not known to fail.
+func (p *Pool) Working() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.tiers[0].working.endpoints) + len(p.tiers[1].working.endpoints)
 }

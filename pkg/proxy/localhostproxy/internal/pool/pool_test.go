@@ -33,16 +33,16 @@ func (p *clockedPool) wait(d time.Duration) {
 	p.now = p.now.Add(d)
 }
 
-func anyEndpoint(*Endpoint) bool { return true }
+func anyEndpoint(netip.AddrPort) bool { return true }
 
-func nameOf(e *Endpoint) string { return string(rune(e.Address().Port())) }
+func nameOf(e netip.AddrPort) string { return string(rune(e.Port())) }
 
 // wantPicks picks once for each name, and returns the last endpoint.
-func (p *clockedPool) wantPicks(names string) (last *Endpoint) {
+func (p *clockedPool) wantPicks(names string) (last netip.AddrPort) {
 	p.t.Helper()
 	got := ""
 	for range names {
-		last, _ = p.Pick(p.client, p.now, anyEndpoint)
+		last = p.Pick(p.client, p.now, anyEndpoint).Address
 		got += nameOf(last)
 	}
 	if got != names {
@@ -68,15 +68,15 @@ func TestBackoffDoublesUpToItsCap(t *testing.T) {
 	p.wantPicks("baba")
 	p.Fail(a, p.now)
 	p.wait(time.Second)
-	p.wantPicks("ba")
+	p.wantPicks("ab")
 }
 
-func TestOneClientAtATimeProbesAFailedEndpoint(t *testing.T) {
+func TestOneClientAtATimeTriesAFailedEndpoint(t *testing.T) {
 	p := newClockedPool(t, "ab", 0)
 	p.Fail(p.wantPicks("a"), p.now)
 	p.wait(firstBackoff)
-	p.wantPicks("babbbb")
-	p.wait(probeTime)
+	p.wantPicks("abbbbb")
+	p.wait(trialGap)
 	p.wantPicks("abbbb")
 }
 
@@ -84,7 +84,7 @@ func TestFailureLapsesWithoutAProofOfHealth(t *testing.T) {
 	p := newClockedPool(t, "ab", 0)
 	p.Fail(p.wantPicks("a"), p.now)
 	p.wait(2 * maxBackoff)
-	p.wantPicks("bababa")
+	p.wantPicks("ababab")
 }
 
 func TestFailedEndpointsAreTriedWhenThereIsNoOther(t *testing.T) {
@@ -108,14 +108,62 @@ func TestEndpointThatLeavesThePoolIsStillServingOrListedUntilItIsGone(t *testing
 		others        map[netip.AddrPort]bool
 		serving, gone bool
 	}{
-		{map[netip.AddrPort]bool{a.Address(): true}, true, false},
-		{map[netip.AddrPort]bool{a.Address(): false}, false, false},
-		{map[netip.AddrPort]bool{a.Address(): true}, true, false},
+		{map[netip.AddrPort]bool{a: true}, true, false},
+		{map[netip.AddrPort]bool{a: false}, false, false},
+		{map[netip.AddrPort]bool{a: true}, true, false},
 		{nil, false, true},
 	} {
 		p.Update(Route{Others: step.others})
-		if picked, _ := p.Pick(p.client, p.now, anyEndpoint); picked != nil || a.Serving() != step.serving || a.Gone() != step.gone {
-			t.Errorf("after %+v it is picked: %t, serving: %t, gone: %t", step, picked != nil, a.Serving(), a.Gone())
+		picked := p.Pick(p.client, p.now, anyEndpoint).Found()
+		if picked || p.Keeps(a) != step.serving || p.Lists(a) == step.gone {
+			t.Errorf("after %+v it is picked: %t, kept: %t, listed: %t", step, picked, p.Keeps(a), p.Lists(a))
+		}
+	}
+	p.set("a", 0)
+	if !p.Lists(a) || !p.Keeps(a) {
+		t.Error("an endpoint that has come back still counts as gone")
+	}
+}
+
+func TestTrialsTakeTwoClientsASecondHoweverManyEndpointsFailUntilOneSucceeds(t *testing.T) {
+	p := newClockedPool(t, "abcdz", 0)
+	for _, name := range "abcd" {
+		p.Fail(p.wantPicks(string(name)), p.now)
+	}
+	p.wait(firstBackoff)
+	p.wantPicks("azzz")
+	p.wait(trialGap)
+	for _, name := range "bcda" {
+		p.Recover(p.wantPicks(string(name)))
+	}
+	if working := p.Working(); working != 5 {
+		t.Errorf("%d endpoints work, want all", working)
+	}
+}
+
+func TestChoosingLooksAtFewOfTheEndpointsKnownToFail(t *testing.T) {
+	for _, affinity := range []time.Duration{0, time.Hour} {
+		p := newClockedPool(t, "", 0)
+		r := Route{Affinity: affinity}
+		for port := range uint16(1000) {
+			r.Preferred = append(r.Preferred, netip.AddrPortFrom(netip.IPv6Loopback(), 1+port))
+		}
+		p.Update(r)
+		for _, addr := range r.Preferred {
+			p.Fail(addr, p.now)
+		}
+		looks := 0
+		counting := func(netip.AddrPort) bool {
+			looks++
+			return true
+		}
+		for range 10 {
+			p.wait(time.Second)
+			p.Pick(p.client, p.now, counting)
+			p.Next(p.client, counting)
+		}
+		if looks > 20 {
+			t.Errorf("20 choices looked at %d endpoints", looks)
 		}
 	}
 }

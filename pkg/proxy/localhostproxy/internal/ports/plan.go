@@ -1,4 +1,4 @@
-// Package ports keeps the sockets that a plan asks for bound, and makes each serve
+// Package ports keeps the sockets that a plan asks for bound, and makes each accept
 // or refuse. A Table owns those sockets and the layers below it, and borrows the
 // pools. Only package localhostproxy calls it, from any goroutine.
 package ports
@@ -16,6 +16,6 @@ type Target struct {
 	Pool *pool.Pool
 	// UID is that of the pool's Service, or empty.
 	UID string
-	// Serving is false if clients are to be refused.
-	Serving bool
+	// HasEndpoints is false if clients are to be refused.
+	HasEndpoints bool
 }

@@ -1,15 +1,11 @@
 package ports
 
 import (
+	"context"
 	"errors"
-	"net/netip"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
@@ -23,16 +19,18 @@ const (
 	Unbound
 	// Refusing means that the port is ours, but has no endpoint.
 	Refusing
-	Serving
+	// Accepting means that the port takes clients.
+	Accepting
 )
 
 // Bound reports whether a port in this state has a socket.
 func (s State) Bound() bool {
-	return s == Refusing || s == Serving
+	return s == Refusing || s == Accepting
 }
 
+// String is for the log, where operators know a port that accepts as "serving".
 func (s State) String() string {
-	return [...]string{Closed: "closed", Unbound: "unbound", Refusing: "refusing", Serving: "serving"}[s]
+	return [...]string{Closed: "closed", Unbound: "unbound", Refusing: "refusing", Accepting: "serving"}[s]
 }
 
 // Port is a socket that should be open.
@@ -45,7 +43,7 @@ type Port struct {
 	Cause error
 }
 
-// Observer is called on the Table's loop.
+// Observer is told what happens to ports, one thing at a time.
 type Observer interface {
 	StateChanged(p Port, from State)
 	// Moved is told of a port that now leads to another Service.
@@ -57,42 +55,15 @@ type Observer interface {
 	Overdue([]Port)
 }
 
-// transport is the layer below, for one protocol.
-type transport interface {
-	Serve(fd int, addr netip.AddrPort, p *pool.Pool) error
-	Withdraw(fd int)
-	Links() []link.Link
-	Detach(*snapshot.Snapshot)
-	Attach(*snapshot.Snapshot, pool.Lookup)
-}
-
 type port struct {
 	Port
 	target Target
-	// fd is valid while the port is bound.
-	fd int
+	// bound is nil while the port has no socket.
+	bound *sock.Port
+	// stopRefusing is nil unless a goroutine waits for the moment when the port can refuse.
+	stopRefusing func()
 	// due is when an unbound port is overdue. It is zero once that has been told.
 	due time.Time
-}
-
-// Apply returns once the sockets match the plan.
-func (t *Table) Apply(plan Plan) {
-	t.loop.Do(func() { t.apply(plan) })
-}
-
-func (t *Table) apply(plan Plan) {
-	for socket, p := range t.ports {
-		if _, ok := plan[socket]; !ok {
-			t.remove(p)
-		}
-	}
-	for socket, to := range plan {
-		if p := t.ports[socket]; p == nil {
-			t.add(socket, to)
-		} else if p.target != to {
-			t.redirect(p, to)
-		}
-	}
 }
 
 func (t *Table) add(socket link.Socket, to Target) {
@@ -103,22 +74,25 @@ func (t *Table) add(socket link.Socket, to Target) {
 	t.bind(p)
 }
 
-// redirect keeps the socket, so that no other program can slip in.
-func (t *Table) redirect(p *port, to Target) {
+// retarget keeps the socket, so that no other program can slip in.
+func (t *Table) retarget(p *port, to Target) {
 	moved := p.target.Pool != to.Pool || p.UID != to.UID
-	if p.target, p.Service, p.UID = to, to.Pool.Service, to.UID; moved {
+	p.target = to
+	p.Service = to.Pool.Service
+	p.UID = to.UID
+	if moved {
 		t.observer.Moved(p.Port)
 	}
 	if p.State.Bound() {
-		t.follow(p)
+		t.follow(p, p.State == Refusing)
 	} else if moved && p.due.IsZero() {
 		// The new Service has not been told that its port is taken.
-		p.due = t.loop.Now()
+		p.due = t.options.Clock.Now()
 	}
 }
 
 func (t *Table) remove(p *port) {
-	if p.State.Bound() {
+	if p.bound != nil {
 		t.unbind(p)
 	}
 	t.setState(p, Closed, nil)
@@ -127,65 +101,69 @@ func (t *Table) remove(p *port) {
 	t.mu.Unlock()
 }
 
+func (t *Table) portOptions() sock.PortOptions {
+	return sock.PortOptions{Buffers: t.options.ClientBuffers, Filter: t.options.Filter}
+}
+
 func (t *Table) bind(p *port) {
-	var err error
-	if p.fd, err = sock.Bind(p.Socket, t.options.TCP.KeepAlive, t.options.TCP.ClientBuffers); err != nil {
+	bound, err := sock.Bind(p.Socket, t.portOptions())
+	if err != nil {
 		t.fail(p, err)
 		return
 	}
-	t.follow(p)
+	p.bound = bound
+	t.follow(p, false)
 }
 
-// follow makes a port that has a socket serve its target, or refuse.
-func (t *Table) follow(p *port) {
-	transport := t.transports[p.Socket.Protocol]
-	if p.State == Serving {
-		transport.Withdraw(p.fd)
-	}
+// follow makes a port that has a socket accept for its target, or refuse. refusing is what the socket does now.
+func (t *Table) follow(p *port, refusing bool) {
+	t.withdraw(p)
 	var err error
-	state := p.State
-	if p.target.Serving {
-		if state == Refusing {
-			t.loop.Unwatch(p.fd)
-			p.fd, err = sock.Serve(p.fd, p.Socket)
-		}
-		state, err = Serving, errors.Join(err, transport.Serve(p.fd, p.Socket.Address, p.target.Pool))
-	} else if state != Refusing {
-		state, err = Refusing, t.refuse(p)
+	state := Accepting
+	if !p.target.HasEndpoints {
+		state = Refusing
+		err = t.refuse(p)
+	} else if refusing {
+		err = p.bound.Reopen()
 	}
 	if err != nil {
 		t.unbind(p)
 		t.fail(p, err)
 		return
 	}
+	// The state comes first, so that not even the first client is sent back to this port.
 	t.setState(p, state, nil)
+	if state == Accepting {
+		t.serverOf(p).Serve(p.bound, p.target.Pool)
+	}
 }
 
 func (t *Table) refuse(p *port) error {
-	err := sock.Refuse(p.fd, p.Socket)
+	bound := p.bound
+	err := bound.Refuse()
 	if !errors.Is(err, sock.ErrUnassigned) {
 		return err
 	}
 	// A datagram will show that the address has come. Only that one gets no refusal.
-	return t.loop.Watch(p.fd, unix.EPOLLIN|unix.EPOLLET, func(uint32) { _ = sock.Refuse(p.fd, p.Socket) })
+	p.stopRefusing = bound.Go(func(context.Context) {
+		_ = bound.AwaitReadable(func(uintptr) bool { return bound.Refuse() == nil })
+	})
+	return nil
+}
+
+// withdraw ends whatever uses the port's socket.
+func (t *Table) withdraw(p *port) {
+	t.serverOf(p).Withdraw(p.bound)
+	if p.stopRefusing != nil {
+		p.stopRefusing()
+		p.stopRefusing = nil
+	}
 }
 
 func (t *Table) unbind(p *port) {
-	t.transports[p.Socket.Protocol].Withdraw(p.fd)
-	t.loop.Unwatch(p.fd)
-	sock.Unbind(p.fd)
-}
-
-// fail notes that the port has no socket, and has it retried.
-func (t *Table) fail(p *port, cause error) {
-	if p.State != Unbound {
-		p.due = t.loop.Now().Add(t.options.BindGrace)
-	}
-	t.setState(p, Unbound, cause)
-	t.observer.BindFailed(p.Port)
-	if !t.rebind.IsSet() {
-		t.retryAfter(1)
-	}
+	t.withdraw(p)
+	p.bound.Unbind()
+	p.bound = nil
 }
 
 func (t *Table) setState(p *port, state State, cause error) {
@@ -195,33 +173,5 @@ func (t *Table) setState(p *port, state State, cause error) {
 	t.mu.Unlock()
 	if from != state {
 		t.observer.StateChanged(p.Port, from)
-	}
-}
-
-// retryAfter waits longer with more unbound ports, to keep retrying cheap, but
-// well under a second.
-func (t *Table) retryAfter(unbound int) {
-	t.loop.After(min(50*time.Millisecond+time.Duration(unbound)*200*time.Microsecond, 600*time.Millisecond), &t.rebind, t.retry)
-}
-
-func (t *Table) retry() {
-	var overdue []Port
-	now, unbound := t.loop.Now(), 0
-	for _, p := range t.ports {
-		if p.State != Unbound {
-			continue
-		}
-		if t.bind(p); p.State == Unbound {
-			unbound++
-			if !p.due.IsZero() && !now.Before(p.due) {
-				overdue, p.due = append(overdue, p.Port), time.Time{}
-			}
-		}
-	}
-	if len(overdue) > 0 {
-		t.observer.Overdue(overdue)
-	}
-	if unbound > 0 {
-		t.retryAfter(unbound)
 	}
 }

@@ -5,9 +5,11 @@ import (
 	"sync"
 	"time"
 
+	"k8s.io/utils/clock"
+
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/loop"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/relay"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/tcp"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/udp"
@@ -16,69 +18,102 @@ import (
 // sealTime is how long a handshake that is under way on loopback may take to finish.
 const sealTime = 2 * time.Millisecond
 
+// descriptors belong to the process, so all its Tables count them together.
+var descriptors share.Ledger
+
 // Observers are told what happens. Without one for UDP, no Plan may have a UDP socket.
 type Observers struct {
 	Ports Observer
 	TCP   tcp.Observer
-	Relay relay.Observer
 	UDP   udp.Observer
+}
+
+// server is the layer below, for one protocol.
+type server interface {
+	Serve(*sock.Port, *pool.Pool)
+	Withdraw(*sock.Port)
 }
 
 // Table is the data path of one IP family.
 type Table struct {
-	loops      []*loop.Loop
-	workers    []*relay.Worker
-	options    Options
-	observer   Observer
-	tcp        *tcp.Acceptor
-	transports map[link.Protocol]transport
+	options  Options
+	observer Observer
+	tcp      *tcp.Server
+	udp      *udp.Server
 
-	// The fields below belong to loop.
-	loop   *loop.Loop
-	rebind loop.Timer
+	// changing is held for each change to a port or a server, and guards retry.
+	// No client's goroutine takes it.
+	changing sync.Mutex
+	// retry is nil unless another try to bind is due.
+	retry clock.Timer
 
-	// mu lets other goroutines read ports, with each one's State and Cause. It guards expected.
-	mu       sync.RWMutex
-	ports    map[link.Socket]*port
-	expected map[link.Socket]func()
+	// mu lets clients read the fields below, and each port's State and Cause. Writers hold both locks.
+	mu    sync.RWMutex
+	ports map[link.Socket]*port
+	// pools has one for each Service port of the last plan.
+	pools map[link.Service]*pool.Pool
 }
 
-// Start returns a Table that has no port yet, and runs until Stop.
-func Start(options Options, observers Observers) (*Table, error) {
-	t := &Table{options: options, observer: observers.Ports, transports: map[link.Protocol]transport{}, ports: map[link.Socket]*port{}, expected: map[link.Socket]func(){}}
-	if err := t.startLayers(observers); err != nil {
-		t.stopRelays(t.loops)
+// New returns a Table that has no port and no goroutine yet.
+func New(options Options, observers Observers) (*Table, error) {
+	t := &Table{options: options, observer: observers.Ports, ports: map[link.Socket]*port{}}
+	t.udp = udp.New(udp.Config{
+		Options:     options.UDP,
+		Clock:       options.Clock,
+		Filter:      options.Filter,
+		Observer:    observers.UDP,
+		Descriptors: &descriptors,
+		IsOwn:       t.Holds,
+	})
+	var err error
+	t.tcp, err = tcp.New(tcp.Config{
+		Dial:        options.Dial,
+		Relay:       options.Relay,
+		Clock:       options.Clock,
+		Filter:      options.Filter,
+		Observer:    observers.TCP,
+		Descriptors: &descriptors,
+		Owner:       t,
+	})
+	if err != nil {
 		return nil, err
 	}
 	return t, nil
 }
 
-func (t *Table) startLayers(observers Observers) error {
-	// The Table has one, the Acceptor and each Worker two, and UDP one.
-	loops := 3 + 2*t.options.Workers
-	if observers.UDP != nil {
-		loops++
+func (t *Table) serverOf(p *port) server {
+	if p.Socket.Protocol == link.UDP {
+		return t.udp
 	}
-	for range loops {
-		l, err := t.options.StartLoop()
-		if err != nil {
-			return err
+	return t.tcp
+}
+
+// Apply returns once the sockets match the plan.
+func (t *Table) Apply(plan Plan) {
+	pools := make(map[link.Service]*pool.Pool, len(plan))
+	for _, to := range plan {
+		pools[to.Pool.Service] = to.Pool
+	}
+	t.changing.Lock()
+	defer t.changing.Unlock()
+	t.mu.Lock()
+	t.pools = pools
+	t.mu.Unlock()
+
+	// Close first, to free descriptors for the new ports.
+	for socket, p := range t.ports {
+		if _, wanted := plan[socket]; !wanted {
+			t.remove(p)
 		}
-		t.loops = append(t.loops, l)
 	}
-	for i := range t.options.Workers {
-		worker, err := relay.New(t.loops[3+2*i], t.loops[4+2*i], t.options.Relay, observers.Relay)
-		if err != nil {
-			return err
+	for socket, to := range plan {
+		p := t.ports[socket]
+		if p == nil {
+			t.add(socket, to)
+		} else if p.target != to {
+			t.retarget(p, to)
 		}
-		t.workers = append(t.workers, worker)
 	}
-	t.loop, t.tcp = t.loops[0], tcp.New(t.loops[1], t.loops[2], t.workers, t.options.TCP, t, observers.TCP)
-	t.transports[link.TCP] = t.tcp
-	if observers.UDP != nil {
-		t.transports[link.UDP] = udp.New(t.loops[loops-1], t.options.UDP, t, observers.UDP)
-	}
-	return nil
 }
 
 // Bound returns the sockets that are bound now.
@@ -94,28 +129,6 @@ func (t *Table) Bound() []link.Socket {
 	return bound
 }
 
-// Unbound returns why each socket that should be bound is not.
-func (t *Table) Unbound() map[link.Socket]error {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	causes := map[link.Socket]error{}
-	for socket, p := range t.ports {
-		if p.State == Unbound {
-			causes[socket] = p.Cause
-		}
-	}
-	return causes
-}
-
-// Links returns those of the open connections and flows.
-func (t *Table) Links() map[link.Protocol][]link.Link {
-	links := map[link.Protocol][]link.Link{}
-	for protocol, transport := range t.transports {
-		links[protocol] = transport.Links()
-	}
-	return links
-}
-
 // Holds reports whether a socket is bound now.
 func (t *Table) Holds(socket link.Socket) bool {
 	t.mu.RLock()
@@ -124,59 +137,70 @@ func (t *Table) Holds(socket link.Socket) bool {
 	return p != nil && p.State.Bound()
 }
 
-// Destroyed is for packages tcp and udp. It has the port bound anew.
-func (t *Table) Destroyed(socket link.Socket) {
-	t.loop.Post(func() {
-		if p := t.ports[socket]; p != nil && p.State == Serving {
+// Lists reports whether the endpoint of l is in its Service.
+func (t *Table) Lists(l link.Link) bool {
+	t.mu.RLock()
+	endpoints := t.pools[l.Service]
+	t.mu.RUnlock()
+	return endpoints != nil && endpoints.Lists(l.Endpoint)
+}
+
+// Destroyed has a port bound anew. It returns at once, because a change may be waiting for the caller.
+func (t *Table) Destroyed(bound *sock.Port) {
+	go func() {
+		t.changing.Lock()
+		defer t.changing.Unlock()
+		p := t.ports[bound.Socket]
+		if p != nil && p.bound == bound {
 			t.unbind(p)
 			t.fail(p, errors.New("the socket was destroyed from outside"))
 		}
-	})
-}
-
-// Ping returns once each loop has run, or has been stopped.
-func (t *Table) Ping() {
-	for _, l := range t.loops {
-		l.Do(func() {})
-	}
+	}()
 }
 
 // Drain returns how many TCP connections are open, and a channel that is closed
 // once those have ended.
 func (t *Table) Drain() (open int, ended <-chan struct{}) {
-	ended = t.tcp.Drain()
-	return t.tcp.Open(), ended
+	return t.tcp.Drain()
 }
 
 // Release closes every port. A TCP client that comes meanwhile is served or refused.
 func (t *Table) Release() {
-	t.loop.Do(func() {
-		for _, p := range t.ports {
-			if p.State == Serving && p.Socket.Protocol == link.TCP {
-				sock.Seal(p.fd)
-			}
+	t.changing.Lock()
+	defer t.changing.Unlock()
+	for _, p := range t.ports {
+		if p.State == Accepting && p.Socket.Protocol == link.TCP {
+			p.bound.Seal()
 		}
-		time.Sleep(sealTime)
-		t.apply(nil)
-	})
+	}
+	time.Sleep(sealTime)
+	for _, p := range t.ports {
+		t.remove(p)
+	}
+	if t.retry != nil {
+		t.retry.Stop()
+		t.retry = nil
+	}
 }
 
-// Stop frees everything, and returns the connections that it had to reset.
+// Pause ends every goroutine, and leaves each socket as it is. Changes wait until Resume.
+func (t *Table) Pause() {
+	t.changing.Lock()
+	t.tcp.Pause()
+	t.udp.Pause()
+}
+
+// Resume undoes Pause.
+func (t *Table) Resume() {
+	t.tcp.Resume()
+	t.udp.Resume()
+	t.changing.Unlock()
+}
+
+// Stop follows Release. It frees all that is left, and returns the connections that it had to reset.
 func (t *Table) Stop() (reset []link.Link) {
-	t.loop.Stop(func() {
-		t.apply(nil)
-		reset = t.tcp.Links()
-		t.tcp.Stop()
-		t.stopRelays(t.loops[1:])
-	})
-	return reset
-}
-
-func (t *Table) stopRelays(loops []*loop.Loop) {
-	for _, worker := range t.workers {
-		worker.Stop()
-	}
-	for _, l := range loops {
-		l.Stop(func() {})
-	}
+	t.Pause()
+	defer t.Resume()
+	t.udp.Close()
+	return t.tcp.Close()
 }

@@ -9,8 +9,9 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/goleak"
+
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/loop"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/relay"
@@ -40,27 +41,30 @@ func (f *fixture) Overdue(ports []Port) {
 // unobserved ignores the traffic.
 type unobserved struct{}
 
-func (unobserved) Active(int)                         {}
-func (unobserved) AcceptFailed(netip.AddrPort, error) {}
-func (unobserved) EndpointFailed(link.Link, error)    {}
-func (unobserved) AllFailing(link.Link, error)        {}
-func (unobserved) TurnedAway(link.Link, error)        {}
-func (unobserved) Connected(link.Link, time.Duration) {}
-func (unobserved) Opened(link.Link)                   {}
-func (unobserved) Evicted()                           {}
-func (unobserved) Sent(link.Direction, int)           {}
-func (unobserved) Dropped(udp.Drop, int)              {}
-func (unobserved) Ended(relay.Ending)                 {}
+func (unobserved) Active(int)                           {}
+func (unobserved) AcceptFailed(netip.AddrPort, error)   {}
+func (unobserved) EndpointFailed(link.Link, error)      {}
+func (unobserved) AllFailing(link.Link, error)          {}
+func (unobserved) TurnedAway(link.Link, error)          {}
+func (unobserved) Connected(link.Link, time.Duration)   {}
+func (unobserved) Opened(link.Link)                     {}
+func (unobserved) Evicted()                             {}
+func (unobserved) Sent(link.Direction, int)             {}
+func (unobserved) Dropped(udp.Drop, int)                {}
+func (unobserved) Ended(link.Link, relay.Ending)        {}
+func (unobserved) Crowded(link.Service, netip.AddrPort) {}
 
 func start(t *testing.T) *fixture {
 	nettest.RequireNamespace(t)
 	f, options := &fixture{t: t, told: make(chan string, 100)}, DefaultOptions()
-	options.BindGrace, options.Workers = time.Hour, 2
-	options.StartLoop = func() (*loop.Loop, error) { return loop.Start(f.clock.Now) }
+	options.BindGrace, options.Clock = time.Hour, &f.clock
 	var err error
-	f.Table, err = Start(options, Observers{Ports: f, TCP: unobserved{}, Relay: unobserved{}, UDP: unobserved{}})
+	f.Table, err = New(options, Observers{Ports: f, TCP: unobserved{}, UDP: unobserved{}})
 	nettest.Check(t, err)
-	t.Cleanup(func() { f.Stop() })
+	t.Cleanup(func() {
+		f.Release()
+		f.Stop()
+	})
 	return f
 }
 
@@ -70,7 +74,7 @@ func (f *fixture) lead(socket link.Socket, service string, endpoints ...netip.Ad
 		f.pool = &pool.Pool{Service: link.Service{Name: service}}
 	}
 	f.pool.Update(pool.Route{Preferred: endpoints})
-	f.Apply(Plan{socket: {Pool: f.pool, Serving: len(endpoints) > 0}})
+	f.Apply(Plan{socket: {Pool: f.pool, HasEndpoints: len(endpoints) > 0}})
 }
 
 // wantTold wants these lines to have been told, and no other.
@@ -83,16 +87,6 @@ func (f *fixture) wantTold(want ...string) {
 	if fmt.Sprintf("%q", got) != fmt.Sprintf("%q", want) {
 		f.t.Fatalf("told %q, want %q", got, want)
 	}
-}
-
-func hold(l *loop.Loop) (resume func()) {
-	held, resumed := make(chan struct{}), make(chan struct{})
-	l.Post(func() {
-		close(held)
-		<-resumed
-	})
-	<-held
-	return func() { close(resumed) }
 }
 
 func TestPortFollowsItsEndpointsAndItsService(t *testing.T) {
@@ -116,74 +110,44 @@ func TestBusyPortIsOverdueOnceAndBoundWithinASecondOfItsRelease(t *testing.T) {
 	addr, squatter, _ := nettest.Listen(t)
 	f := start(t)
 	f.lead(link.Socket{Address: addr, Protocol: link.TCP}, "a")
-	f.clock.Advance(time.Hour/2, f.Ping)
+	f.clock.Advance(time.Hour / 2)
 	f.wantTold("a: closed to unbound")
 	for range 3 {
-		f.clock.Advance(time.Hour, f.Ping)
+		f.clock.Advance(time.Hour)
 	}
 	f.wantTold("a: bind: address already in use")
 	nettest.Check(t, squatter.Close())
-	f.clock.Advance(time.Second, f.Ping)
+	f.clock.Advance(time.Second)
 	f.wantTold("a: unbound to refusing")
 }
 
-func TestChangeOfEndpointsAndRelaysNeverWaitForEachOther(t *testing.T) {
+func TestClientsNeverWaitForAChange(t *testing.T) {
 	f := start(t)
 	endpoint, tcpEndpoint, udpEndpoint := nettest.Listen(t)
 	addr := nettest.FreeAddress(t)
-	to, route := Target{Pool: &pool.Pool{}, Serving: true}, pool.Route{Preferred: []netip.AddrPort{endpoint}}
+	to, route := Target{Pool: &pool.Pool{}, HasEndpoints: true}, pool.Route{Preferred: []netip.AddrPort{endpoint}}
 	to.Pool.Update(route)
 	plan := Plan{{Address: addr, Protocol: link.TCP}: to, {Address: addr, Protocol: link.UDP}: to}
 	f.Apply(plan)
+
+	// This is what a change that takes long would do.
+	f.changing.Lock()
+	defer f.changing.Unlock()
 	stream, flow := nettest.Dial(t, "tcp", addr), nettest.Dial(t, "udp", addr)
 	server, err := tcpEndpoint.Accept()
 	nettest.Check(t, err)
 	defer func() { _ = server.Close() }()
 	nettest.Check(t, server.SetDeadline(time.Now().Add(nettest.Patience)))
-	wantRelayed := func() {
-		t.Helper()
-		for client, endpoint := range map[net.Conn]io.Reader{stream: server, flow: udpEndpoint} {
-			_, writeErr := client.Write([]byte("?"))
-			_, readErr := endpoint.Read(make([]byte, 1))
-			nettest.Check(t, errors.Join(writeErr, readErr))
-		}
+	for client, endpoint := range map[net.Conn]io.Reader{stream: server, flow: udpEndpoint} {
+		_, writeErr := client.Write([]byte("?"))
+		_, readErr := endpoint.Read(make([]byte, 1))
+		nettest.Check(t, errors.Join(writeErr, readErr))
 	}
-	wantRelayed()
-
-	// This is what a change that takes long would do.
-	func() {
-		defer hold(f.loop)()
-		wantRelayed()
-	}()
-
-	for _, l := range f.loops[1:] {
-		defer hold(l)()
-	}
-	applied := make(chan struct{})
-	go func() {
-		to.Pool.Update(route)
-		f.Apply(plan)
-		close(applied)
-	}()
-	nettest.Await(t, "a change while the relays are held", applied)
 }
 
-func TestPingWaitsForEveryLoop(t *testing.T) {
+func TestTableWithoutAPortHasNoGoroutine(t *testing.T) {
+	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
 	f := start(t)
-	for i, l := range f.loops {
-		resume, answered := hold(l), make(chan struct{})
-		go func() {
-			f.Ping()
-			close(answered)
-		}()
-		select {
-		case <-answered:
-			t.Errorf("Ping returned while loop %d was stuck", i)
-		case <-time.After(20 * time.Millisecond):
-		}
-		resume()
-		nettest.Await(t, "Ping", answered)
-	}
-	f.Stop()
-	f.Ping()
+	f.Apply(nil)
+	f.wantTold()
 }

@@ -1,92 +1,143 @@
 package relay
 
 import (
-	"errors"
 	"math"
 	"time"
 
 	"golang.org/x/sys/unix"
+	"k8s.io/utils/clock"
 
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/loop"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
-// settle runs after each event. It passes on FINs, ends the connection if its
-// time has come, and otherwise says what to wait for next.
-func (w *lane) settle(c *conn) {
+// Ending tells how a connection ended.
+type Ending struct {
+	// Clean is false if the sides were reset.
+	Clean bool
+	// TimeWait is set if the endpoint got our FIN before it sent its own.
+	TimeWait             bool
+	ToClient, ToEndpoint int64
+}
+
+// settle follows each change. It passes on FINs, and ends the connection if its time has come.
+func (c *Conn) settle() {
 	client, endpoint := &c.client, &c.endpoint
-	if client.Dead && endpoint.Dead {
-		w.end(c, false, nil)
-	} else if !client.Dead && !endpoint.Dead && client.forwarded(endpoint) && endpoint.forwarded(client) {
-		w.end(c, true, nil)
-	} else if err := errors.Join(w.carryOn(client, endpoint), w.carryOn(endpoint, client)); err != nil {
-		w.end(c, false, err)
-	} else if client.Dead {
-		w.flush(c, client, endpoint)
-	} else if endpoint.Dead {
-		w.flush(c, endpoint, client)
+	if client.dead && endpoint.dead {
+		c.end(false)
+		return
+	}
+	passOnFIN(client, endpoint)
+	passOnFIN(endpoint, client)
+	switch {
+	case client.dead:
+		c.resetAfterFlush(client, endpoint)
+	case endpoint.dead:
+		c.resetAfterFlush(endpoint, client)
+	case client.shut && endpoint.shut:
+		c.end(true)
 	}
 }
 
-func (w *lane) carryOn(s, peer *side) error {
-	if s.Finished && s.forwarded(peer) && !peer.Shut {
-		// This fails only on a dead socket, which epoll reports.
-		_ = unix.Shutdown(peer.FD, unix.SHUT_WR)
-		peer.Shut, peer.ShutFirst = true, !peer.Finished
-	}
-	return w.loop.Modify(s.FD, s.wanted(peer))
+// forwarded reports whether all that from will ever deliver is in the other socket.
+func forwarded(from, to *side) bool {
+	return from.drained && len(to.backlog) == 0
 }
 
-// flush holds back a reset until the surviving side has the bytes that came
-// before it: a reset discards whatever is still queued. No event tells that a
-// send queue has emptied, so this polls.
+func passOnFIN(from, to *side) {
+	if to.shut || !from.finished || !forwarded(from, to) {
+		return
+	}
+	// This fails only on a dead socket, which its own goroutine finds out.
+	_ = unix.Shutdown(to.FD, unix.SHUT_WR)
+	to.shut = true
+	to.shutFirst = !to.finished
+}
+
+// flush is the wait for the surviving side to take the bytes that came before a reset.
+// No event tells that a send queue has emptied, so this looks again and again.
 type flush struct {
-	poll     loop.Timer
-	interval time.Duration
 	deadline time.Time
 	// acknowledged is how much the survivor had taken at the last look.
 	acknowledged int64
+	// look is nil unless one is due.
+	look     clock.Timer
+	interval time.Duration
 }
 
-func (w *lane) flush(c *conn, dead, survivor *side) {
+func (f *flush) cancelLook() {
+	if f.look != nil {
+		f.look.Stop()
+		f.look = nil
+	}
+}
+
+// resetAfterFlush holds the reset back, because that discards whatever is still queued.
+func (c *Conn) resetAfterFlush(dead, survivor *side) {
 	queued, err := sock.Unacknowledged(survivor.FD)
-	if err != nil || queued == 0 && dead.forwarded(survivor) {
-		w.end(c, false, nil)
+	if err != nil || queued == 0 && forwarded(dead, survivor) {
+		c.end(false)
 		return
 	}
 
-	now := w.loop.Now()
+	now, options := c.relay.clock.Now(), &c.relay.options
 	if c.flush == nil {
-		c.flush = &flush{interval: time.Millisecond, deadline: now.Add(w.options.ResetGrace), acknowledged: math.MinInt64}
+		c.flush = &flush{deadline: now.Add(options.ResetGrace), acknowledged: math.MinInt64, interval: time.Millisecond}
 	}
 	f := c.flush
 	// A side that sent its FIN first has closed cleanly, and died only because
 	// we wrote to it or probed it afterwards. Its bytes are owed to a reader
 	// however slow, as long as it reads at all.
-	if acknowledged := survivor.Sent - int64(queued); dead.Finished && acknowledged > f.acknowledged {
-		f.acknowledged, f.deadline = acknowledged, now.Add(w.options.StallTimeout)
+	acknowledged := survivor.sent - int64(queued)
+	if dead.finished && acknowledged > f.acknowledged {
+		f.acknowledged = acknowledged
+		f.deadline = now.Add(options.StallTimeout)
 	}
 
-	if left := f.deadline.Sub(now); left <= 0 {
+	left := f.deadline.Sub(now)
+	if left <= 0 {
 		// If the kernel has all the rest and the FIN, it can go on waiting without us.
-		w.end(c, survivor.Shut && dead.Finished, nil)
-	} else if !f.poll.IsSet() {
-		w.loop.After(min(f.interval, left), &f.poll, func() { w.settle(c) })
+		c.end(survivor.shut && dead.finished)
+	} else if f.look == nil {
+		f.look = c.relay.clock.AfterFunc(min(f.interval, left), c.lookAgain)
 		f.interval = min(2*f.interval, time.Second)
 	}
 }
 
-// end closes both sockets, with a reset unless the end is clean.
-func (w *lane) end(c *conn, clean bool, err error) {
-	w.release(c)
-	for _, fd := range [...]int{c.client.FD, c.endpoint.FD} {
-		if clean {
-			sock.Finish(fd)
-		} else {
-			sock.Reset(fd)
-		}
+func (c *Conn) lookAgain() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.running {
+		c.flush.cancelLook()
+		c.settle()
 	}
-	ending := Ending{Link: c.link, Clean: clean, TimeWait: clean && c.endpoint.ShutFirst, Err: err, ToClient: c.client.Sent, ToEndpoint: c.endpoint.Sent}
-	w.observer.Ended(ending)
-	c.done(ending)
+}
+
+// end has Run close the sockets, with a reset unless the end is clean.
+func (c *Conn) end(clean bool) {
+	c.ending = &Ending{
+		Clean:      clean,
+		TimeWait:   clean && c.endpoint.shutFirst,
+		ToClient:   c.client.sent,
+		ToEndpoint: c.endpoint.sent,
+	}
+	c.stop()
+}
+
+func (c *Conn) close() {
+	if c.ending.Clean {
+		c.client.Finish()
+		c.endpoint.Finish()
+	} else {
+		c.client.Reset()
+		c.endpoint.Reset()
+	}
+}
+
+// Reset ends a connection that Run has left open.
+func (c *Conn) Reset() *Ending {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.end(false)
+	c.close()
+	return c.ending
 }

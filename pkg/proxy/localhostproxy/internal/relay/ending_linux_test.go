@@ -12,7 +12,8 @@ import (
 
 func (f *fixture) wantStillOpenAfter(t *testing.T, d time.Duration) {
 	t.Helper()
-	if f.clock.Advance(d, f.ping); len(f.endings) > 0 {
+	f.clock.Advance(d)
+	if len(f.endings) > 0 {
 		t.Fatalf("the connection ended early: %+v", <-f.endings)
 	}
 }
@@ -49,12 +50,10 @@ func (f *fixture) abandon(t *testing.T, finishFirst bool) (client *net.TCPConn) 
 		time.Sleep(time.Millisecond)
 	}
 	nettest.Check(t, errors.Join(ends[1].SetLinger(0), ends[1].Close()))
-	for flushing := false; !flushing; {
-		f.light.loop.Do(func() {
-			for c := range f.light.conns {
-				flushing = c.flush != nil
-			}
-		})
+	for flushing := false; !flushing; time.Sleep(time.Millisecond) {
+		f.conn.mu.Lock()
+		flushing = f.conn.flush != nil
+		f.conn.mu.Unlock()
 	}
 	return ends[0]
 }
@@ -63,7 +62,7 @@ func TestResetWaitsForAReaderOnlyForTheGrace(t *testing.T) {
 	f := start(t)
 	f.abandon(t, false)
 	f.wantStillOpenAfter(t, resetGrace/2)
-	f.clock.Advance(resetGrace/2, f.ping)
+	f.clock.Advance(resetGrace / 2)
 	if e := nettest.Await(t, "the end", f.endings); e.Clean {
 		t.Errorf("the ending is %+v", e)
 	}
@@ -73,7 +72,7 @@ func TestBytesBeforeAFINWaitLongerAndThenAreLeftToTheKernel(t *testing.T) {
 	f := start(t)
 	client := f.abandon(t, true)
 	f.wantStillOpenAfter(t, stallTimeout/2)
-	f.clock.Advance(stallTimeout/2, f.ping)
+	f.clock.Advance(stallTimeout / 2)
 	nettest.Await(t, "the end", f.endings)
 	nettest.Unmute(t, client)
 	if got, err := io.ReadAll(client); len(got) != 1000 || err != nil {

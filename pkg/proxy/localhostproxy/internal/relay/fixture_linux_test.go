@@ -1,48 +1,45 @@
 package relay
 
 import (
+	"context"
 	"errors"
+	"io"
 	"net"
+	"sync"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/loop"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
 func TestMain(m *testing.M) { nettest.Main(m) }
 
-// fixture is a Worker whose timers fire only if the test moves the clock.
+// fixture is a Relay whose timeouts pass only if the test moves the clock.
 type fixture struct {
-	*Worker
+	*Relay
 	clock   nettest.Clock
-	endings chan Ending
+	endings chan *Ending
+
+	// conn is the last that was made. pause ends its Run, and reports whether it is still open.
+	conn  *Conn
+	pause func() (open bool)
 }
 
 const resetGrace, stallTimeout = time.Hour, 10 * time.Hour
 
 func (f *fixture) Sent(link.Direction, int) {}
-func (f *fixture) Ended(e Ending)           { f.endings <- e }
-
-func (f *fixture) ping() {
-	f.light.loop.Do(func() {})
-	f.bulk.loop.Do(func() {})
-}
 
 func start(t *testing.T) *fixture {
 	nettest.RequireNamespace(t)
-	f := &fixture{endings: make(chan Ending, 1)}
-	light, err := loop.Start(f.clock.Now)
+	f := &fixture{endings: make(chan *Ending, 2)}
+	options := Options{ResetGrace: resetGrace, StallTimeout: stallTimeout, KeepAlive: sock.KeepAlive{Idle: time.Hour, Interval: time.Hour, Probes: 1}}
+	var err error
+	f.Relay, err = New(options, &f.clock, f)
 	nettest.Check(t, err)
-	bulk, err := loop.Start(f.clock.Now)
-	nettest.Check(t, err)
-	f.Worker, err = New(light, bulk, Options{ResetGrace: resetGrace, StallTimeout: stallTimeout}, f)
-	nettest.Check(t, err)
-	t.Cleanup(f.Stop)
 	return f
 }
 
@@ -59,33 +56,47 @@ func direct(t *testing.T) [2]*net.TCPConn {
 	return [2]*net.TCPConn{near, far}
 }
 
-// relayed returns a client and an endpoint with the Worker between them.
+// relayed returns a client and an endpoint with a Conn between them.
 func (f *fixture) relayed(t *testing.T) [2]*net.TCPConn {
 	var ends [2]*net.TCPConn
-	var fds [2]int
+	var inner [2]*sock.Conn
 	for i := range ends {
 		pair := direct(t)
-		nettest.Check(t, pair[1].SetLinger(0))
-		nettest.Control(t, pair[1], func(fd int) (err error) {
-			fds[i], err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
-			return errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 64<<10))
-		})
-		nettest.Check(t, pair[1].Close())
-		ends[i] = pair[0]
+		nettest.Check(t, errors.Join(pair[1].SetLinger(0), pair[1].SetWriteBuffer(64<<10)))
+		ends[i], inner[i] = pair[0], sock.NewConn(pair[1])
 	}
-	f.relay(snapshot.Conn{Link: link.Link{Service: link.Service{Name: t.Name()}}, ClientSide: snapshot.Side{FD: fds[0]}, EndpointSide: snapshot.Side{FD: fds[1]}})
+	f.run(t, f.Join(inner[0], inner[1], nil))
 	return ends
 }
 
-func (f *fixture) relay(c snapshot.Conn) {
-	f.Relay(c, func() bool { return false }, func(Ending) {})
+func (f *fixture) run(t *testing.T, c *Conn) {
+	ctx, cancel := context.WithCancel(t.Context())
+	open := make(chan bool, 1)
+	go func() {
+		ending := c.Run(ctx)
+		if ending != nil {
+			f.endings <- ending
+		}
+		open <- ending == nil
+	}()
+	f.conn = c
+	f.pause = sync.OnceValue(func() bool {
+		cancel()
+		return <-open
+	})
 }
 
-// handOver takes the connections out, and carries on from their encoded form alone.
-func (f *fixture) handOver(t *testing.T) {
-	s, err := snapshot.Decode((&snapshot.Snapshot{Conns: f.Detach()}).Encode())
-	nettest.Check(t, err)
-	for _, c := range s.Conns {
-		f.relay(c)
-	}
+// pass sends some bytes to the client, in one write.
+func pass(t *testing.T, ends [2]*net.TCPConn, bytes int) {
+	t.Helper()
+	data := make([]byte, bytes)
+	_, writeErr := ends[1].Write(data)
+	_, readErr := io.ReadFull(ends[0], data)
+	nettest.Check(t, errors.Join(writeErr, readErr))
+}
+
+// makeBulk has the next few batches of the last connection spliced, in both directions.
+func (f *fixture) makeBulk() {
+	f.conn.client.splices.Store(smallSplices)
+	f.conn.endpoint.splices.Store(smallSplices)
 }

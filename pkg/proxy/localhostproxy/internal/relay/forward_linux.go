@@ -2,150 +2,157 @@ package relay
 
 import (
 	"bytes"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
-const (
-	bufferSize = 64 << 10
-	// pipeSize is the most that an unprivileged process may ask for by default.
-	pipeSize = 1 << 20
-)
+const bufferSize = 64 << 10
 
-// handle acts on the events of s, and returns how many bytes it has passed on.
-func (w *lane) handle(s, peer *side, events uint32) int {
-	before := s.Sent + peer.Sent
-	if events&unix.EPOLLERR != 0 {
-		if err := sock.TakeError(s.FD); err != nil {
-			s.Die(err)
-		}
-	} else if events&unix.EPOLLRDHUP != 0 && !s.Dead {
-		s.Finished = true
-	}
-	if events&unix.EPOLLOUT != 0 && s.Full {
-		s.Full = false
-		if len(s.Backlog) > 0 {
-			s.Backlog = w.write(s, s.Backlog)
-		}
-	}
-	// Reads stop before an urgent byte, but not if it is their first. So only an event
-	// that would have told of one may lead to a read.
-	s.Urgent = s.Urgent || events&unix.EPOLLPRI != 0
-	if events&unix.EPOLLIN != 0 {
-		w.forward(s, peer)
-	}
-	return int(s.Sent + peer.Sent - before)
-}
+// buffers carry bytes within one batch, so a connection that waits holds none.
+var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 
-// forward moves one batch of bytes.
-func (w *lane) forward(from, to *side) {
-	if !from.readable(to) {
-		return
+// forward passes on one batch of bytes, and reports whether there may be more.
+func (c *Conn) forward(from, to *side) (more bool) {
+	var p *pipe
+	if from.splices.Load() > 0 {
+		p = <-c.relay.pipes
+		defer func() { c.relay.pipes <- p }()
 	}
-	if from.Urgent && sock.AtUrgentByte(from.FD) && w.forwardUrgent(from, to) || w.pipe != nil && w.splice(from, to) {
-		return
-	}
-	switch n, err := unix.Read(from.FD, w.buffer); {
-	case n > 0:
-		to.Backlog = bytes.Clone(w.write(to, w.buffer[:n]))
-	case sock.WouldBlock(err):
-	case err != nil:
-		from.Die(err)
-		from.Drained = true
-	default:
-		from.Drained = true
-		from.Finished = from.Finished || !from.Dead
-	}
-}
-
-// forwardUrgent moves one byte as urgent data. It returns false if that has yet to come.
-func (w *lane) forwardUrgent(from, to *side) bool {
-	// It stays unread until it has been sent, since a backlog would lose the mark.
-	urgent := w.buffer[:1]
-	if n, _, err := unix.Recvfrom(from.FD, urgent, unix.MSG_PEEK); n <= 0 {
-		if err != nil && !sock.WouldBlock(err) {
-			from.Die(err)
-		}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.running {
 		return false
 	}
-	switch err := unix.Send(to.FD, urgent, unix.MSG_OOB); {
+	events := from.poll()
+	if events&unix.POLLIN != 0 && !from.drained && !to.full && !to.dead {
+		more = c.move(from, to, events, p)
+		c.resumeWhenRoom(from, to)
+	}
+	if to.sent >= tuneAfter {
+		c.tune()
+	}
+	c.settle()
+	return more && !to.full
+}
+
+// poll returns the socket's events, and notes a FIN or an error among them. The runtime
+// does not say which event woke a goroutine, and a read tells neither of urgent data
+// nor of what lies behind unread bytes.
+func (s *side) poll() int16 {
+	events := sock.Poll(s.FD, unix.POLLIN|unix.POLLPRI|unix.POLLRDHUP)
+	if events&unix.POLLERR != 0 {
+		if err := sock.TakeError(s.FD); err != nil {
+			s.die(err)
+		}
+	} else if events&unix.POLLRDHUP != 0 && !s.dead {
+		s.finished = true
+	}
+	return events
+}
+
+// move takes p to be nil unless the batch is likely to be large.
+func (c *Conn) move(from, to *side, events int16, p *pipe) (more bool) {
+	// Reads stop before an urgent byte, but not if it is their first.
+	if events&unix.POLLPRI != 0 && sock.AtUrgentByte(from.FD) {
+		return c.moveUrgentByte(from, to)
+	}
+	if p != nil && c.splice(from, to, p) {
+		return true
+	}
+	n := c.copy(from, to)
+	if n == bufferSize {
+		from.splices.Store(smallSplices)
+		return true
+	}
+	// A short read has emptied the socket, unless it stopped at an urgent byte or at the end.
+	return n > 0 && events != unix.POLLIN
+}
+
+// copy returns how many bytes it has read.
+func (c *Conn) copy(from, to *side) int {
+	buffer := buffers.Get().(*[bufferSize]byte)
+	defer buffers.Put(buffer)
+	n, err := unix.Read(from.FD, buffer[:])
+	if sock.WouldBlock(err) {
+		return 0
+	}
+	if n <= 0 {
+		from.reachEnd(err)
+		return 0
+	}
+	rest := c.write(to, buffer[:n])
+	to.backlog = bytes.Clone(rest)
+	return n
+}
+
+// reachEnd notes a read that has returned no byte, with its error or nil.
+func (s *side) reachEnd(err error) {
+	if err != nil {
+		s.die(err)
+	}
+	s.drained = true
+	s.finished = s.finished || !s.dead
+}
+
+// moveUrgentByte reports whether it has sent the next byte on, as urgent data.
+func (c *Conn) moveUrgentByte(from, to *side) bool {
+	// The byte stays unread until it has been sent, since a backlog would lose the mark.
+	urgent := make([]byte, 1)
+	n, _, err := unix.Recvfrom(from.FD, urgent, unix.MSG_PEEK)
+	if sock.WouldBlock(err) {
+		return false
+	}
+	if n <= 0 {
+		from.reachEnd(err)
+		return false
+	}
+	err = unix.Send(to.FD, urgent, unix.MSG_OOB)
+	switch {
 	case err == nil:
 		_, _ = unix.Read(from.FD, urgent)
-		from.Urgent = false
-		w.count(to, 1)
+		c.count(to, 1)
 	case sock.WouldBlock(err):
-		to.Full = true
+		to.full = true
 	default:
-		to.Die(err)
+		to.die(err)
 	}
-	return true
+	return err == nil
 }
 
 // write sends what the socket will take, and returns the rest or nil.
-func (w *lane) write(to *side, data []byte) []byte {
+func (c *Conn) write(to *side, data []byte) []byte {
 	n, err := unix.Write(to.FD, data)
 	if err != nil && !sock.WouldBlock(err) {
-		to.Die(err)
+		to.die(err)
 		return nil
 	}
 	n = max(n, 0)
-	w.count(to, n)
-	if to.Full = n < len(data); to.Full {
-		return data[n:]
+	c.count(to, n)
+	if n == len(data) {
+		return nil
 	}
-	return nil
+	to.full = true
+	return data[n:]
 }
 
-func (w *lane) count(to *side, bytes int) {
-	to.Sent += int64(bytes)
-	w.observer.Sent(to.to, bytes)
+// writeBacklog is for a side that was full, and has room again.
+func (c *Conn) writeBacklog(from, to *side) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.running {
+		return
+	}
+	to.full = false
+	if len(to.backlog) > 0 {
+		to.backlog = c.write(to, to.backlog)
+	}
+	c.resumeWhenRoom(from, to)
 }
 
-// splice moves one batch without copying it. It returns false to leave the event
-// to read, which can tell what "nothing" means.
-func (w *lane) splice(from, to *side) bool {
-	room, err := sock.SendRoom(to.FD)
-	if err != nil {
-		return false
-	}
-	if room == 0 {
-		to.Full = true
-		return true
-	}
-
-	left, err := splice(from.FD, w.pipe.in, min(room, pipeSize))
-	if left <= 0 {
-		if err != nil && !sock.WouldBlock(err) {
-			from.Die(err)
-		}
-		return false
-	}
-
-	// A splice that fails halfway swallows the error, and returns a short count.
-	// So go on until there is an answer, and do not take the EPIPE that then
-	// follows for a sign of a FIN.
-	for err == nil && left > 0 {
-		var n int
-		if n, err = splice(w.pipe.out, to.FD, left); err == nil {
-			w.count(to, n)
-			left -= n
-		}
-	}
-	if left == 0 {
-		return true
-	}
-	// Nothing but us reads the pipe, so this returns all that is in it.
-	to.Full, to.Backlog = true, make([]byte, left)
-	_, _ = unix.Read(w.pipe.out, to.Backlog)
-	if !sock.WouldBlock(err) {
-		to.Die(unix.ECONNRESET)
-	}
-	return true
-}
-
-func splice(from, to, limit int) (int, error) {
-	n, err := unix.Splice(from, nil, to, nil, limit, unix.SPLICE_F_NONBLOCK)
-	return int(n), err
+func (c *Conn) count(to *side, bytes int) {
+	to.sent += int64(bytes)
+	c.relay.observer.Sent(to.direction, bytes)
 }

@@ -37,7 +37,7 @@ func (s step) String() string {
 	return fmt.Sprint([...]string{"client", "endpoint"}[s.side], [...]string{" writes ", " reads ", " finishes ", " aborts "}[s.action], s.bytes)
 }
 
-// unreadLimit is what a side may leave unread. That is more than the Worker's
+// unreadLimit is what a side may leave unread. That is more than the relay's
 // socket to it takes, and no more than a direct connection holds.
 const unreadLimit = 400 << 10
 
@@ -136,6 +136,11 @@ func unacknowledged(t *testing.T, c *net.TCPConn) (queued int) {
 }
 
 func TestConnectionEndsAsADirectOneDoes(t *testing.T) {
+	compareWithDirect(t, func(_ *testing.T, f *fixture) *Conn { return f.conn })
+}
+
+// compareWithDirect pauses the connection at random moments, and carries on with the one that resume returns.
+func compareWithDirect(t *testing.T, resume func(*testing.T, *fixture) *Conn) {
 	f := start(t)
 	for seed := range uint64(150) {
 		steps := script(rand.New(rand.NewPCG(seed, 0)))
@@ -143,22 +148,25 @@ func TestConnectionEndsAsADirectOneDoes(t *testing.T) {
 			t.Log(steps)
 			relayed := f.relayed(t)
 			if seed%2 == 1 {
-				// It starts in the bulk lane then, and may leave that at any step.
-				stream(t, relayed)
+				f.makeBulk()
 			}
 			dice := rand.New(rand.NewPCG(seed, 1))
-			perhapsHandOver := func() {
-				if dice.Uint64N(3) < seed%4 {
-					// The pause lets the Worker get anywhere in what the step has set off.
-					time.Sleep(time.Duration(dice.IntN(300)) * time.Microsecond)
-					f.handOver(t)
+			perhapsPause := func() {
+				if dice.Uint64N(3) >= seed%4 {
+					return
+				}
+				// This lets the relay get anywhere in what the step has set off.
+				time.Sleep(time.Duration(dice.IntN(300)) * time.Microsecond)
+				if open := f.pause(); open {
+					f.run(t, resume(t, f))
 				}
 			}
-			if want, got := play(t, steps, direct(t), func() {}), play(t, steps, relayed, perhapsHandOver); got != want {
+			want := play(t, steps, direct(t), func() {})
+			if got := play(t, steps, relayed, perhapsPause); got != want {
 				t.Errorf("the client and the endpoint got %v, and directly %v", got, want)
 			}
 			ending := nettest.Await(t, "the end", f.endings)
-			if aborted := steps[len(steps)-1].action == abort; ending.Service.Name != t.Name() || !aborted && !ending.Clean {
+			if aborted := steps[len(steps)-1].action == abort; !aborted && !ending.Clean {
 				t.Errorf("the ending is %+v", ending)
 			}
 		})

@@ -9,7 +9,7 @@ import (
 
 // takeAll has a Service take one at a time until it is refused, and returns how many it got.
 func takeAll(l *Ledger, name string, free int, one Amount) (got int) {
-	for service := (link.Service{Name: name}); l.Admits(service, free-got); got++ {
+	for service := (link.Service{Name: name}); l.Admits(service, free-got) && l.Crowded(service, free-got) == nil; got++ {
 		l.Add(service, one)
 	}
 	return got
@@ -39,7 +39,32 @@ func TestServiceThatHasGivenAllBackIsForgotten(t *testing.T) {
 	for _, change := range []Amount{{Waiting: 2}, {InUse: 2, Waiting: -2}, {InUse: -2}} {
 		l.Add(link.Service{Name: "a"}, change)
 	}
-	if len(l.taken) > 0 {
-		t.Errorf("the ledger still has %v", l.taken)
+	if len(l.accounts) > 0 {
+		t.Errorf("the ledger still has %v", l.accounts)
+	}
+}
+
+func TestCrowdedServiceIsToldWhenFewerOfItsOwnWait(t *testing.T) {
+	var l Ledger
+	crowded, other := link.Service{Name: "crowded"}, link.Service{Name: "other"}
+	l.Add(crowded, Amount{Waiting: 100})
+	eased := l.Crowded(crowded, 100)
+	isEased := func() bool {
+		select {
+		case <-eased:
+			return true
+		default:
+			return false
+		}
+	}
+	l.Add(other, Amount{Waiting: 1})
+	l.Add(other, Amount{Waiting: -1})
+	l.Add(crowded, Amount{InUse: 2})
+	if eased == nil || isEased() {
+		t.Fatal("the Service has room already")
+	}
+	l.Add(crowded, Amount{Waiting: -1})
+	if !isEased() {
+		t.Error("the Service was not told")
 	}
 }

@@ -1,5 +1,5 @@
-// Package snapshot is all that a data path holds, as plain data that another process can
-// take up. It owns nothing. The layers fill a Snapshot in, and read one back.
+// Package snapshot is the hand-over's format: all that a data path holds, as plain data
+// that another process can take up. It owns nothing, and no layer keeps its state in these types.
 //
 // A release must decode what the one before it encoded. So fields may be added if their
 // zero value is right for an older sender, and any other change takes a new Version.
@@ -7,10 +7,8 @@ package snapshot
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net/netip"
-	"syscall"
 	"time"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
@@ -28,13 +26,41 @@ type Snapshot struct {
 	Flows   []Flow   `json:"flows,omitempty"`
 }
 
+// Service names one port of a Service.
+type Service struct {
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+	Port      string `json:"port,omitempty"`
+}
+
+// Link is the way that a connection or a flow takes.
+type Link struct {
+	Service  Service        `json:"service"`
+	Client   netip.AddrPort `json:"client"`
+	Port     netip.AddrPort `json:"port"`
+	Endpoint netip.AddrPort `json:"endpoint,omitzero"`
+	// Passes counts the proxies like this one that the client has come through.
+	Passes uint8 `json:"passes,omitempty"`
+}
+
+// FromLink returns l as the format has it.
+func FromLink(l link.Link) Link {
+	return Link{Service: Service(l.Service), Client: l.Client, Port: l.Port, Endpoint: l.Endpoint, Passes: l.Tag}
+}
+
+// ToLink undoes FromLink.
+func (l Link) ToLink() link.Link {
+	return link.Link{Service: link.Service(l.Service), Client: l.Client, Port: l.Port, Endpoint: l.Endpoint, Tag: l.Passes}
+}
+
 // Port is a bound socket.
 type Port struct {
-	FD int `json:"-"`
-	link.Socket
-	Service  link.Service `json:"service"`
-	Refusing bool         `json:"refusing,omitempty"`
-	Pins     []Pin        `json:"pins,omitempty"`
+	FD       int            `json:"-"`
+	Address  netip.AddrPort `json:"address"`
+	Protocol link.Protocol  `json:"protocol"`
+	Service  Service        `json:"service"`
+	Refusing bool           `json:"refusing,omitempty"`
+	Pins     []Pin          `json:"pins,omitempty"`
 }
 
 // Pin is a client's affinity.
@@ -47,7 +73,7 @@ type Pin struct {
 // Client waits for one of its dials to win.
 type Client struct {
 	FD int `json:"-"`
-	link.Link
+	Link
 	Waited time.Duration `json:"waited"`
 	Dials  []Dial        `json:"dials"`
 }
@@ -62,9 +88,9 @@ type Dial struct {
 	Patience time.Duration `json:"patience"`
 }
 
-// Conn is a relayed connection.
+// Conn is a relayed connection. Its sockets have their keep-alive and buffers set.
 type Conn struct {
-	link.Link
+	Link
 	// Gone is set if the endpoint has left its Service.
 	Gone         bool `json:"gone,omitempty"`
 	ClientSide   Side `json:"clientSide"`
@@ -77,7 +103,7 @@ type Side struct {
 
 	// What comes from this socket.
 
-	// Urgent is set while an urgent byte may be among those that are unread.
+	// Urgent may be set if an urgent byte is among those that are unread. The socket tells that too.
 	Urgent bool `json:"urgent,omitempty"`
 	// Finished is set once its FIN has come, though bytes may be unread before it.
 	Finished bool `json:"finished,omitempty"`
@@ -99,21 +125,10 @@ type Side struct {
 	Sent    int64  `json:"sent,omitempty"`
 }
 
-// Die records a socket's error. The kernel reports it once, to whichever call
-// comes first, and later reads return a plain end of file. So every call that
-// fails must end up here.
-func (s *Side) Die(err error) {
-	// A reset that follows a FIN is reported as EPIPE.
-	if !s.Dead && errors.Is(err, syscall.EPIPE) {
-		s.Finished = true
-	}
-	s.Dead, s.Full, s.Backlog = true, false, nil
-}
-
 // Flow is a UDP flow, which has a descriptor only if it is Open.
 type Flow struct {
 	FD int `json:"-"`
-	link.Link
+	Link
 	Source  netip.AddrPort `json:"source"`
 	Open    bool           `json:"open,omitempty"`
 	Failed  bool           `json:"failed,omitempty"`
@@ -159,10 +174,12 @@ func (s *Snapshot) Encode() (data []byte, descriptors []int) {
 // Decode undoes Encode. Each descriptor ends up in exactly one place.
 func Decode(data []byte, descriptors []int) (*Snapshot, error) {
 	s := &Snapshot{}
+	err := json.Unmarshal(data, s)
 	// Another version may well have other fields, so that is the better thing to say.
-	if err := json.Unmarshal(data, s); s.Version != Version && (err == nil || s.Version != 0) {
+	if s.Version != Version && (err == nil || s.Version != 0) {
 		return nil, fmt.Errorf("the snapshot has format version %d, and this release knows only %d", s.Version, Version)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fmt.Errorf("reading the snapshot: %w", err)
 	}
 	for _, c := range s.Clients {

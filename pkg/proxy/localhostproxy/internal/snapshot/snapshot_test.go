@@ -28,9 +28,9 @@ func recorded(t testing.TB) (data []byte, descriptors []int) {
 
 func TestVersion1IsReadWhole(t *testing.T) {
 	at := netip.MustParseAddrPort
-	service := link.Service{Namespace: "zarf", Name: "registry", Port: "http"}
-	way := func(client, endpoint string) link.Link {
-		l := link.Link{Service: service, Client: at(client), Port: at("127.0.0.1:31999")}
+	service := Service{Namespace: "zarf", Name: "registry", Port: "http"}
+	way := func(client, endpoint string) Link {
+		l := Link{Service: service, Client: at(client), Port: at("127.0.0.1:31999")}
 		l.Endpoint, _ = netip.ParseAddrPort(endpoint)
 		return l
 	}
@@ -39,9 +39,9 @@ func TestVersion1IsReadWhole(t *testing.T) {
 	want := &Snapshot{
 		Version: 1,
 		Ports: []Port{
-			{FD: 10, Socket: link.Socket{Address: at("127.0.0.1:31999"), Protocol: link.TCP}, Service: service,
+			{FD: 10, Address: at("127.0.0.1:31999"), Protocol: link.TCP, Service: service,
 				Pins: []Pin{{Client: netip.MustParseAddr("127.0.0.1"), Endpoint: at("10.244.0.5:5000"), Idle: time.Minute}}},
-			{FD: 11, Socket: link.Socket{Address: at("127.0.0.1:31999"), Protocol: link.UDP}, Service: service, Refusing: true},
+			{FD: 11, Address: at("127.0.0.1:31999"), Protocol: link.UDP, Service: service, Refusing: true},
 		},
 		Clients: []Client{{FD: 12, Link: way("127.0.0.1:40001", ""), Waited: time.Second,
 			Dials: []Dial{{FD: 13, Endpoint: at("10.244.0.5:5000"), Own: true, Patience: 2 * time.Second}}}},

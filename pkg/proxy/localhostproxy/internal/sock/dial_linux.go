@@ -4,57 +4,64 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
 
-// DialTCP starts to connect to the endpoint of l, and returns the socket and its
-// source. The socket turns writable when the dial has ended. The kernel picks the
-// source unless from is valid, which may be that of a Reusable socket in TIME_WAIT.
-func DialTCP(l link.Link, from netip.AddrPort, keepAlive KeepAlive, buffers Buffers) (int, netip.AddrPort, error) {
-	return dial(l, link.TCP, from, func(fd int) error {
-		if from.IsValid() {
-			Reusable(fd)
-		}
-		return errors.Join(keepAlive.prepareStream(fd), buffers.fix(fd))
-	})
+// errSelfConnect is for a dial whose source is its destination. The kernel may pick
+// that if the endpoint is on this node and nothing listens there. The socket would
+// then echo the client's bytes.
+var errSelfConnect = os.NewSyscallError("connect", unix.ECONNREFUSED)
+
+// StartConnect starts a TCP dial, and returns the socket and its source. The socket
+// turns writable when the dial has ended. The kernel picks the source unless from is
+// valid, which may be that of a Reusable socket in TIME_WAIT.
+//
+// net.Dialer will not do. If an endpoint accepts, answers and resets before the dial
+// is noticed, that reports a failed dial and discards the answer.
+func StartConnect(from, to netip.AddrPort, prepare func(fd int) error) (*Conn, netip.AddrPort, error) {
+	fd, err := unix.Socket(sockaddr.Domain(to), unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, netip.AddrPort{}, os.NewSyscallError("socket", err)
+	}
+	source, err := connect(fd, from, to, prepare)
+	if err != nil {
+		_ = unix.Close(fd)
+		return nil, netip.AddrPort{}, err
+	}
+	return FromFD(fd), source, nil
 }
 
-// DialUDP returns a socket that exchanges datagrams with the endpoint of l alone,
-// and its source. The kernel picks that unless from is valid.
-func DialUDP(l link.Link, from netip.AddrPort) (int, netip.AddrPort, error) {
-	return dial(l, link.UDP, from, func(int) error { return nil })
+func connect(fd int, from, to netip.AddrPort, prepare func(fd int) error) (source netip.AddrPort, err error) {
+	if FreeFrom(fd) <= 0 {
+		return source, ErrDescriptorLimit
+	}
+	if err := errors.Join(prepareStream(fd), prepare(fd)); err != nil {
+		return source, err
+	}
+	if from.IsValid() {
+		Reusable(fd)
+		if err := syscall.Bind(fd, sockaddr.From(from)); err != nil {
+			return source, os.NewSyscallError("bind", err)
+		}
+	}
+	err = syscall.Connect(fd, sockaddr.From(to))
+	if err != nil && !errors.Is(err, unix.EINPROGRESS) {
+		return source, os.NewSyscallError("connect", err)
+	}
+	name, _ := syscall.Getsockname(fd)
+	source = sockaddr.AddrPort(name)
+	if source == to {
+		return source, errSelfConnect
+	}
+	return source, nil
 }
 
 // Reusable lets a later dial take over the source of this one while it is in TIME_WAIT.
 func Reusable(fd int) {
 	// If this fails, so does that dial, and the kernel picks a source for it.
 	_ = setReuse(fd, 1)
-}
-
-func dial(l link.Link, protocol link.Protocol, from netip.AddrPort, prepare func(fd int) error) (fd int, source netip.AddrPort, err error) {
-	ceiling, _ := Ceilings()
-	fd, err = open(link.Socket{Address: l.Endpoint, Protocol: protocol}, ceiling, func(fd int) error {
-		if err := errors.Join(prepare(fd), markPass(fd, l)); err != nil {
-			return err
-		}
-		if from.IsValid() {
-			if err := unix.Bind(fd, toSockaddr(from)); err != nil {
-				return os.NewSyscallError("bind", err)
-			}
-		}
-		if err := unix.Connect(fd, toSockaddr(l.Endpoint)); err != nil && !errors.Is(err, unix.EINPROGRESS) {
-			return os.NewSyscallError("connect", err)
-		}
-		// If the endpoint is on this node and nothing listens there, the kernel may
-		// pick it as the source too. The socket would then echo the client's bytes.
-		name, _ := unix.Getsockname(fd)
-		if source = fromSockaddr(name); source == l.Endpoint {
-			return os.NewSyscallError("connect", unix.ECONNREFUSED)
-		}
-		return nil
-	})
-	return fd, source, err
 }

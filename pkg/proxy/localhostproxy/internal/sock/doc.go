@@ -1,4 +1,3 @@
-// Package sock makes the socket calls, through x/sys. It owns no descriptor:
-// each belongs to the caller that got it. None of its calls waits, so any loop
-// may make them.
+// Package sock has sockets on the runtime's poller, and the calls on them that
+// package net lacks. Only the methods named Await wait, and [Port.Accept].
 package sock

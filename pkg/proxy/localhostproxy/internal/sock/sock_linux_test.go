@@ -18,13 +18,13 @@ import (
 
 func TestMain(m *testing.M) { nettest.Main(m) }
 
-var keepAlive = KeepAlive{Idle: time.Minute, Interval: time.Minute, Probes: 1}
+var options = PortOptions{Filter: link.AdmitAll{}}
 
-func bound(t *testing.T, s link.Socket) int {
-	fd, err := Bind(s, keepAlive, Buffers{})
+func bound(t *testing.T, s link.Socket) *Port {
+	p, err := Bind(s, options)
 	nettest.Check(t, err)
-	t.Cleanup(func() { Unbind(fd) })
-	return fd
+	t.Cleanup(p.Unbind)
+	return p
 }
 
 func awaitReadable(t *testing.T, fd int) {
@@ -39,32 +39,30 @@ func awaitReadable(t *testing.T, fd int) {
 	}
 }
 
-func accepted(t *testing.T) (fd int, client *net.TCPConn) {
-	s := link.Socket{Address: nettest.FreeAddress(t), Protocol: link.TCP}
-	listener := bound(t, s)
-	client = nettest.Dial(t, "tcp", s.Address).(*net.TCPConn)
-	awaitReadable(t, listener)
-	fd, from, err := Accept(listener)
+func accepted(t *testing.T) (conn *Conn, client *net.TCPConn) {
+	p := bound(t, link.Socket{Address: nettest.FreeAddress(t), Protocol: link.TCP})
+	client = nettest.Dial(t, "tcp", p.Address).(*net.TCPConn)
+	conn, from, err := p.Accept()
 	nettest.Check(t, err)
 	if from.String() != client.LocalAddr().String() {
 		t.Errorf("the client is at %s, want %s", from, client.LocalAddr())
 	}
-	return fd, client
+	return conn, client
 }
 
-func TestPlainCloseIsAResetAndNoEndWaitsForACopyOfTheSocket(t *testing.T) {
+func TestPlainCloseIsAResetAndAResetWaitsForNoCopyOfTheSocket(t *testing.T) {
 	for _, test := range []struct {
-		end    func(int)
+		end    func(*Conn)
 		copied bool
 		want   error
-	}{{Close, false, unix.ECONNRESET}, {Reset, true, unix.ECONNRESET}, {Finish, true, io.EOF}} {
-		fd, client := accepted(t)
+	}{{(*Conn).Close, false, unix.ECONNRESET}, {(*Conn).Reset, true, unix.ECONNRESET}, {(*Conn).Finish, false, io.EOF}} {
+		conn, client := accepted(t)
 		if test.copied {
-			duplicate, err := unix.Dup(fd)
+			duplicate, err := unix.Dup(conn.FD)
 			nettest.Check(t, err)
-			defer Close(duplicate)
+			defer FromFD(duplicate).Close()
 		}
-		test.end(fd)
+		test.end(conn)
 		if _, err := client.Read(make([]byte, 1)); !errors.Is(err, test.want) {
 			t.Errorf("the stream ended with %v, want %v", err, test.want)
 		}
@@ -72,24 +70,22 @@ func TestPlainCloseIsAResetAndNoEndWaitsForACopyOfTheSocket(t *testing.T) {
 }
 
 func TestUnacknowledgedCountsBytesInTheMachinesOwnOrder(t *testing.T) {
-	fd, client := accepted(t)
-	defer Close(fd)
+	conn, client := accepted(t)
+	defer conn.Close()
 	nettest.Mute(t, client)
-	_, err := unix.Write(fd, make([]byte, 300))
+	_, err := unix.Write(conn.FD, make([]byte, 300))
 	nettest.Check(t, err)
-	if queued, err := Unacknowledged(fd); queued != 300 || err != nil {
+	if queued, err := Unacknowledged(conn.FD); queued != 300 || err != nil {
 		t.Errorf("got %d, %v; want 300", queued, err)
 	}
 }
 
-func TestRefusingPortStaysOursAndCanServeAgain(t *testing.T) {
+func TestRefusingPortStaysOursAndCanAcceptAgain(t *testing.T) {
 	for protocol, network := range map[link.Protocol]string{link.TCP: "tcp", link.UDP: "udp"} {
 		s := link.Socket{Address: nettest.FreeAddress(t), Protocol: protocol}
-		fd, err := Bind(s, keepAlive, Buffers{})
-		nettest.Check(t, err)
-		defer func() { Unbind(fd) }()
-		nettest.Check(t, Refuse(fd, s))
-		if _, err := Bind(s, keepAlive, Buffers{}); !errors.Is(err, unix.EADDRINUSE) {
+		p := bound(t, s)
+		nettest.Check(t, p.Refuse())
+		if _, err := Bind(s, options); !errors.Is(err, unix.EADDRINUSE) {
 			t.Errorf("binding over %s gives %v", s, err)
 		}
 		c, err := net.Dial(network, s.Address.String())
@@ -103,39 +99,51 @@ func TestRefusingPortStaysOursAndCanServeAgain(t *testing.T) {
 			t.Errorf("asking %s gives %v", s, err)
 		}
 
-		fd, err = Serve(fd, s)
-		nettest.Check(t, err)
-		if _, err := bindUDP(s, 1); protocol == link.UDP && !errors.Is(err, unix.EADDRINUSE) {
+		nettest.Check(t, p.Reopen())
+		if _, err := p.bind(func(fd int) error { return setReuse(fd, 1) }); !errors.Is(err, unix.EADDRINUSE) {
 			t.Errorf("sharing %s gives %v", s, err)
 		}
 		_, err = nettest.Dial(t, network, s.Address).Write([]byte("?"))
 		nettest.Check(t, err)
-		awaitReadable(t, fd)
+		awaitReadable(t, p.FD)
 	}
 }
 
-func TestBatchKeepsEachDatagramWithItsSender(t *testing.T) {
+func TestEachDatagramComesWithItsSender(t *testing.T) {
 	port := nettest.FreeAddress(t).Port()
 	for _, host := range []string{"127.0.0.1", "::1"} {
-		s := link.Socket{Address: netip.AddrPortFrom(netip.MustParseAddr(host), port), Protocol: link.UDP}
-		fd := bound(t, s)
+		p := bound(t, link.Socket{Address: netip.AddrPortFrom(netip.MustParseAddr(host), port), Protocol: link.UDP})
 		for range 3 {
-			c := nettest.Dial(t, "udp", s.Address)
+			c := nettest.Dial(t, "udp", p.Address)
 			_, err := io.WriteString(c, c.LocalAddr().String())
 			nettest.Check(t, err)
 		}
-		batch := &Batch{}
-		for left := 3; left > 0; {
-			awaitReadable(t, fd)
-			n, err := batch.Read(fd)
-			nettest.Check(t, err)
-			for i := range n {
-				if datagram, from := batch.Datagram(i); string(datagram) != from.String() {
-					t.Errorf("the datagram of %s is said to come from %s", datagram, from)
-				}
+		var datagram Datagram
+		for range 3 {
+			awaitReadable(t, p.FD)
+			nettest.Check(t, p.Receive(&datagram))
+			if string(datagram.Payload) != datagram.From.String() {
+				t.Errorf("the datagram of %s is said to come from %s", datagram.Payload, datagram.From)
 			}
-			left -= n
 		}
+	}
+}
+
+func TestBuffersThatAreSetLateStillWidenTheWindow(t *testing.T) {
+	conn, client := accepted(t)
+	defer conn.Close()
+	// No more than the usual rmem_max allows.
+	const size = 400 << 10
+	nettest.Check(t, Buffers{Receive: size, Send: size}.Set(conn.FD))
+	go func() { _, _ = client.Write(make([]byte, 8<<20)) }()
+	for buffer, left := make([]byte, 64<<10), 8<<20; left > 0; {
+		awaitReadable(t, conn.FD)
+		n, err := unix.Read(conn.FD, buffer)
+		nettest.Check(t, err)
+		left -= n
+	}
+	if window := tcpInfo(conn.FD).Rcv_ssthresh; window < size/2 {
+		t.Errorf("the window has grown to %d bytes, in a buffer of %d", window, size)
 	}
 }
 
@@ -143,7 +151,7 @@ func TestReceiveBufferReachesItsSizeBeyondRmemMaxAndStaysFixed(t *testing.T) {
 	nettest.RequireNamespace(t)
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	nettest.Check(t, err)
-	defer Close(fd)
+	defer FromFD(fd).Close()
 	option := func(name int) int {
 		value, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, name)
 		if errors.Is(err, unix.ENOPROTOOPT) {
@@ -156,7 +164,7 @@ func TestReceiveBufferReachesItsSizeBeyondRmemMaxAndStaysFixed(t *testing.T) {
 	size := 3 * min(option(unix.SO_RCVBUF), 1<<28)
 	nettest.Check(t, os.WriteFile("/proc/sys/net/ipv4/tcp_rmem", fmt.Append(nil, "4096 131072 ", 2*size), 0))
 
-	nettest.Check(t, Buffers{Receive: size, Send: 1 << 16}.fix(fd))
+	nettest.Check(t, Buffers{Receive: size, Send: 1 << 16}.Set(fd))
 	if locks := option(unix.SO_BUF_LOCK); locks != unix.SOCK_RCVBUF_LOCK|unix.SOCK_SNDBUF_LOCK || option(unix.SO_RCVLOWAT) != 1 {
 		t.Errorf("the locks are %b, and the low-water mark is %d", locks, option(unix.SO_RCVLOWAT))
 	}

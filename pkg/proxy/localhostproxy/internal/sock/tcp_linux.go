@@ -2,12 +2,25 @@ package sock
 
 import (
 	"errors"
-	"net/netip"
 	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
+
+// prepareStream sets the options that a relayed socket needs from its first moment.
+func prepareStream(fd int) error {
+	// Unless we say otherwise, an end is a failure: the kernel then sends a reset even
+	// when this process is killed.
+	err := unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+	return errors.Join(
+		os.NewSyscallError("setsockopt", err),
+		// The sender has decided when to send; do not hold its bytes back again.
+		setOption(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1),
+		// Otherwise the kernel takes urgent bytes out of the stream.
+		setOption(fd, unix.SOL_SOCKET, unix.SO_OOBINLINE, 1),
+	)
+}
 
 // KeepAlive has a peer that has been silent for Idle probed every Interval, and
 // given up after so many Probes without an answer.
@@ -16,57 +29,51 @@ type KeepAlive struct {
 	Probes         int
 }
 
-// prepareStream readies a socket for relaying. Those that a listener accepts
-// inherit all of this from it.
-func (k KeepAlive) prepareStream(fd int) error {
-	return errors.Join(
-		// Unless we say otherwise, an end is a failure: the kernel then sends a
-		// reset even when this process is killed.
-		os.NewSyscallError("setsockopt", unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})),
-		// The sender has decided when to send; do not hold its bytes back again.
-		setOption(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1),
-		// Otherwise the kernel takes urgent bytes out of the stream.
-		setOption(fd, unix.SOL_SOCKET, unix.SO_OOBINLINE, 1),
-		k.Set(fd),
-	)
-}
-
 // Set replaces a socket's keep-alive.
 func (k KeepAlive) Set(fd int) error {
 	return errors.Join(
-		setOption(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1),
-		setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, int(k.Idle/time.Second)),
-		setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, int(k.Interval/time.Second)),
 		setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, k.Probes),
+		setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, int(k.Interval/time.Second)),
+		setOption(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1),
+		// Set last, this counts from the peer's last packet, and not from now.
+		setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, int(k.Idle/time.Second)),
 	)
 }
 
-// Accept takes a client.
-func Accept(listener int) (fd int, client netip.AddrPort, err error) {
-	fd, from, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
-	return fd, fromSockaddr(from), err
+// Finish closes c, and leaves the kernel to deliver what is queued. If that fails the
+// peer gets a reset, which is then the truth.
+func (c *Conn) Finish() {
+	_ = unix.SetsockoptLinger(c.FD, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{})
+	c.Close()
 }
 
-// Queued returns how many clients wait for Accept.
-func Queued(listener int) (int, error) {
-	info, err := unix.GetsockoptTCPInfo(listener, unix.IPPROTO_TCP, unix.TCP_INFO)
-	// That is what the field means for a listener.
-	return int(info.Unacked), os.NewSyscallError("getsockopt", err)
+// Reset closes c with a reset. It does not leave that to close, because another
+// process may have a copy of the socket.
+func (c *Conn) Reset() {
+	disconnect(c.FD)
+	c.Close()
 }
 
-// Finish closes fd, after what is queued and a FIN. If that fails the peer gets a
-// reset, which is then the truth.
-func Finish(fd int) {
-	_ = unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{})
-	_ = unix.Shutdown(fd, unix.SHUT_WR)
-	Close(fd)
+// tcpInfo is all zeroes if the kernel does not answer.
+func tcpInfo(fd int) *unix.TCPInfo {
+	info, _ := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	return info
 }
 
-// Reset closes fd with a reset. Like Finish it does not leave that to close: a process
-// that has hung in a hand-over may have a copy.
-func Reset(fd int) {
-	disconnect(fd)
-	Close(fd)
+// Arrival returns how long a client that has just been accepted was in the queue,
+// and whether it has reset meanwhile without having sent a byte.
+func Arrival(fd int) (queued time.Duration, left bool) {
+	info := tcpInfo(fd)
+	// Nothing has been sent, so this counts from the handshake.
+	queued = time.Duration(info.Last_data_sent) * time.Millisecond
+	return queued, info.State == unix.BPF_TCP_CLOSE && info.Bytes_received == 0
+}
+
+// HasReceivedFIN works even after a reset, given how many bytes have been read from fd.
+func HasReceivedFIN(fd int, read int64) bool {
+	unread, _ := unix.IoctlGetUint32(fd, unix.SIOCINQ)
+	// The kernel counts a FIN as one more byte.
+	return int64(tcpInfo(fd).Bytes_received) == read+int64(unread)+1
 }
 
 // Unacknowledged returns how many of the bytes written to fd its peer has yet to take.
@@ -80,8 +87,9 @@ func Unacknowledged(fd int) (int, error) {
 // owes one. A single probe of a closed window does not count, since its answer may be
 // lost and the next is minutes away.
 func Heard(fd int) (packets uint32, owed bool) {
-	info, _ := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	return info.Segs_in, info.Unacked > 0 || info.Probes > 1
+	info := tcpInfo(fd)
+	probed := info.Probes > 1 || info.Probes == 1 && info.Notsent_bytes == 0
+	return info.Segs_in, info.Unacked > 0 || probed
 }
 
 // AtUrgentByte reports whether the next byte to be read was sent as urgent data.
@@ -91,7 +99,7 @@ func AtUrgentByte(fd int) bool {
 }
 
 // SendRoom estimates how many bytes a socket will take now. It returns 0 only
-// where epoll agrees that the socket is not writable.
+// where poll agrees that the socket is not writable.
 func SendRoom(fd int) (int, error) {
 	info, err := memoryInfo(fd)
 	queued := int(info[unix.SK_MEMINFO_WMEM_QUEUED])

@@ -1,18 +1,82 @@
 package sock
 
 import (
+	"context"
+	"errors"
+	"net"
 	"net/netip"
+	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
 
-// SendTo sends one datagram.
-func SendTo(fd int, datagram []byte, to netip.AddrPort) error {
-	return unix.Sendto(fd, datagram, 0, toSockaddr(to))
+// DialUDP returns a socket that exchanges datagrams with one address alone, and its
+// source. The kernel picks that unless from is valid.
+func DialUDP(from, to netip.AddrPort, prepare func(fd int) error) (*Conn, netip.AddrPort, error) {
+	dialer := net.Dialer{Control: control(func(fd int) error {
+		if FreeFrom(fd) <= 0 {
+			return ErrDescriptorLimit
+		}
+		// Package net allows broadcasts, but an endpoint is one host.
+		return errors.Join(setOption(fd, unix.SOL_SOCKET, unix.SO_BROADCAST, 0), prepare(fd))
+	})}
+	if from.IsValid() {
+		dialer.LocalAddr = net.UDPAddrFromAddrPort(from)
+	}
+	conn, err := dialer.DialContext(context.Background(), "udp", to.String())
+	if err != nil {
+		return nil, netip.AddrPort{}, cause(err)
+	}
+	source := conn.LocalAddr().(*net.UDPAddr).AddrPort()
+	if source == to {
+		_ = conn.Close()
+		return nil, netip.AddrPort{}, errSelfConnect
+	}
+	return NewConn(conn.(*net.UDPConn)), source, nil
 }
 
-// Drops returns the kernel's count of the datagrams that did not fit fd's queue.
-func Drops(fd int) (uint32, error) {
-	info, err := memoryInfo(fd)
+// Datagram is room for the largest that there can be, and for what came with it.
+type Datagram struct {
+	Payload, Control []byte
+	From             netip.AddrPort
+
+	payload [64 << 10]byte
+	control [64]byte
+}
+
+// Receive fills d with the next datagram, if one is queued.
+func (c *Conn) Receive(d *Datagram) error {
+	size, controlSize, _, from, err := syscall.Recvmsg(c.FD, d.payload[:], d.control[:], 0)
+	if err != nil {
+		return err
+	}
+	d.Payload = d.payload[:size]
+	d.Control = d.control[:controlSize]
+	d.From = sockaddr.AddrPort(from)
+	return nil
+}
+
+// Send sends one datagram, or fails at once if there is no room for it. A connected
+// socket takes the zero AddrPort. Any goroutine may call it, even while c is being closed.
+func (c *Conn) Send(payload []byte, to netip.AddrPort) error {
+	var err error
+	closed := c.raw.Control(func(fd uintptr) {
+		if to.IsValid() {
+			err = syscall.Sendto(int(fd), payload, 0, sockaddr.From(to))
+		} else {
+			_, err = syscall.Write(int(fd), payload)
+		}
+	})
+	if closed != nil {
+		return net.ErrClosed
+	}
+	return err
+}
+
+// Drops returns the kernel's count of the datagrams that did not fit the queue.
+func (c *Conn) Drops() (uint32, error) {
+	info, err := memoryInfo(c.FD)
 	return info[unix.SK_MEMINFO_DROPS], err
 }

@@ -1,5 +1,4 @@
-// Package tcp accepts clients, and finds each an endpoint. An Acceptor has two loops
-// to itself, and owns a client's socket and its dials until one has won. Then a relay
-// worker gets the two sockets, and the Acceptor only counts them. It borrows the
-// workers and the ports' sockets. Package ports calls it, from another loop.
+// Package tcp takes TCP clients from ports, and sees each through: package dial finds it
+// an endpoint, and package relay carries its bytes. Each port and each client has
+// goroutines of its own. A Server owns the clients' sockets, and borrows the ports.
 package tcp

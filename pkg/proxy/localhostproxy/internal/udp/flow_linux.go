@@ -6,191 +6,233 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"k8s.io/utils/clock"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/loop"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
-// client has the passes too, because NAT can give a datagram that has come round
-// the address of an earlier client. That one's flow would send it round for good.
+// client is all by which a port tells one flow from another.
 type client struct {
-	addr   netip.AddrPort
-	passes uint8
+	addr netip.AddrPort
+	tag  uint8
+}
+
+func clientOf(l link.Link) client {
+	return client{l.Client, l.Tag}
+}
+
+// source is all by which an endpoint's replies tell one flow from another. So no
+// two flows may have the same, whether or not they have a socket.
+type source struct {
+	endpoint netip.AddrPort
+	port     uint16
 }
 
 // flow links one client to one endpoint. It can lose its socket early, but keeps
 // its source until it has been idle for the timeout: replies may still be on their way.
 type flow struct {
-	link     link.Link
-	endpoint *pool.Endpoint
-	from     netip.AddrPort
+	// These three never change.
+	port *port
+	link link.Link
+	from netip.AddrPort
+
+	// socket is nil while it has none.
+	socket *flowSocket
 	// failed is set when the endpoint has rejected a datagram. The client's next
 	// one looks for another endpoint.
 	failed          bool
 	replied         bool
 	began, lastUsed time.Time
-	expiry          loop.Timer
+	expiry          clock.Timer
+}
 
-	// place is the flow's element in its port's list, or nil if it has no socket.
+func (f *flow) source() source {
+	return source{f.link.Endpoint, f.from.Port()}
+}
+
+// flowSocket is closed by whoever has detached it from its flow.
+type flowSocket struct {
+	reader
+	flow *flow
+	// place is its element in the port's list.
 	place *list.Element
-	fd    int
-	drops dropCount
 }
 
-// flowFor returns a client's flow with a socket, which it makes or moves if need be.
-// It returns nil if there can be none.
-func (r *Relay) flowFor(p *port, c client) *flow {
-	var current *flow
-	if flows := p.flows[c]; len(flows) > 0 {
-		current = flows[0]
+// closeAll must be called without the lock, for which the sockets' readers may be waiting.
+func closeAll(detached []*flowSocket) {
+	for _, socket := range detached {
+		socket.stop()
+		socket.conn.Close()
 	}
-	works := current != nil && !current.failed && current.endpoint.Serving()
-	if works && current.place != nil {
-		return current
-	}
-	l := link.Link{Service: p.pool.Service, Port: p.addr, Client: c.addr, Passes: c.passes}
-	if c.passes >= sock.MaxPasses {
-		r.observer.TurnedAway(l, sock.ErrLoop)
-		return nil
-	}
-	if works {
-		return r.openAny(p, l, current.endpoint)
-	}
-	e, _ := p.pool.Pick(c.addr.Addr(), r.loop.Now(), r.mayDial)
-	if current != nil && current.place != nil {
-		if current.endpoint == e {
-			// There is no better one.
-			current.failed = false
-			return current
-		}
-		r.close(p, current)
-	}
-	return r.openAny(p, l, e)
 }
 
-func (r *Relay) mayDial(e *pool.Endpoint) bool {
-	return !r.owner.Holds(link.Socket{Address: e.Address(), Protocol: link.UDP})
+// use returns a client's current flow, or nil, with its state. It counts as traffic.
+func (p *port) use(c client) (f *flow, socket *flowSocket, failed bool) {
+	p.server.mu.Lock()
+	defer p.server.mu.Unlock()
+	flows := p.flows[c]
+	if len(flows) == 0 {
+		return nil, nil, false
+	}
+	f = flows[0]
+	p.server.touch(f)
+	return f, f.socket, f.failed
 }
 
-// openAny opens a flow to e, or else to another healthy endpoint. It returns nil if none opens.
-func (r *Relay) openAny(p *port, l link.Link, e *pool.Endpoint) (f *flow) {
-	now, err := r.loop.Now(), pool.ErrNoEndpoint
-	for tried := map[*pool.Endpoint]bool{}; e != nil; {
-		l.Endpoint, tried[e] = e.Address(), true
-		if f, err = r.open(p, l); err == nil {
-			f.endpoint, f.failed = e, false
-			// Many UDP services never answer, so a flow that opens counts as a success.
-			p.pool.Stick(l.Client.Addr(), e, now)
-			return f
-		} else if sock.IsLocal(err) {
-			break
-		}
-		p.pool.Fail(e, now)
-		r.observer.EndpointFailed(l, err)
-		if !p.pool.HasHealthy(now) {
-			p.pool.GiveUp(err, now)
-			break
-		}
-		e, _ = p.pool.Pick(l.Client.Addr(), now, func(e *pool.Endpoint) bool { return !tried[e] && r.mayDial(e) })
-	}
-	r.observer.TurnedAway(l, err)
-	return nil
+func (s *Server) noteReply(f *flow) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f.replied = true
+	s.touch(f)
 }
 
-// open gives the client's flow to the endpoint of l a socket, and makes it the current one.
-func (r *Relay) open(p *port, l link.Link) (*flow, error) {
-	f, err := r.dial(p, l)
-	if err != nil {
-		return nil, err
+func (s *Server) setFailed(f *flow, failed bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f.failed = failed
+}
+
+// add makes the flow with this source the client's current one, and gives it conn.
+func (p *port) add(l link.Link, conn *sock.Conn, from netip.AddrPort) *flowSocket {
+	s := p.server
+	socket := s.newSocket(conn)
+	now := s.config.Clock.Now()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f := s.flows[source{l.Endpoint, from.Port()}]
+	if f == nil {
+		f = &flow{port: p, link: l, from: from, began: now, lastUsed: now}
+		s.insert(f)
 	}
-	if err = sock.ErrDescriptorLimit; r.options.Descriptors.Admits(l.Service, sock.FreeFrom(f.fd)) {
-		r.makeRoom(p)
-		err = r.watch(p, f)
-	}
-	if err != nil {
-		sock.Close(f.fd)
-		return nil, err
-	}
-	f.lastUsed = r.loop.Now()
-	f.drops = dropCount{readAt: f.lastUsed}
+	f.failed = false
 	p.makeCurrent(f)
-	if !f.expiry.IsSet() {
-		f.began = f.lastUsed
-		r.reserveSource(f)
-		r.expireWhenIdle(p, f)
-	}
-	r.observer.Opened(l)
-	return f, nil
+	s.attach(f, socket)
+	s.touch(f)
+	return socket
 }
 
-// watch takes over a flow's new socket.
-func (r *Relay) watch(p *port, f *flow) error {
-	err := r.loop.Watch(f.fd, unix.EPOLLIN, func(uint32) { r.fromEndpoint(p, f) })
-	if err == nil {
-		f.place = p.open.PushBack(f)
-		r.count(f, 1)
-	}
-	return err
+func (s *Server) newSocket(conn *sock.Conn) *flowSocket {
+	socket := &flowSocket{}
+	socket.reader = s.newReader(conn, socket.fromEndpoint)
+	return socket
 }
 
-// makeRoom takes a socket from the port that has the most, if flows are at their cap.
+// makeRoom detaches sockets from the port that has the most, while flows are at their cap.
 // With an eighth for each family, TCP always has most of the descriptors. The
 // newcomer wins, because most old flows are finished DNS queries.
-func (r *Relay) makeRoom(largest *port) {
-	for ceiling, _ := sock.Ceilings(); r.opened >= max(min(r.options.MaxFlows, ceiling/8), 1); {
-		for _, p := range r.ports {
-			if 2*largest.open.Len() >= r.opened {
-				break
-			} else if p.open.Len() > largest.open.Len() {
-				largest = p
-			}
+func (s *Server) makeRoom(newcomers *port) (evicted []*flowSocket) {
+	ceiling, _ := sock.Ceilings()
+	limit := max(min(s.config.MaxFlows, ceiling/8), 1)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.opened >= limit {
+		longestIdle := s.largestPort(newcomers).sockets.Front().Value.(*flowSocket)
+		s.detach(longestIdle)
+		s.config.Observer.Evicted()
+		evicted = append(evicted, longestIdle)
+	}
+	return evicted
+}
+
+// closeSocket leaves a flow without one.
+func (s *Server) closeSocket(f *flow) {
+	s.mu.Lock()
+	detached := s.detachFrom(f)
+	s.mu.Unlock()
+	closeAll(detached)
+}
+
+// The functions below need the lock.
+
+// largestPort returns the one with the most sockets, and guess if that is as large as any.
+func (s *Server) largestPort(guess *port) *port {
+	largest := guess
+	for _, p := range s.ports {
+		if 2*largest.sockets.Len() >= s.opened {
+			break
 		}
-		r.close(largest, largest.longestIdle())
-		r.observer.Evicted()
+		if p.sockets.Len() > largest.sockets.Len() {
+			largest = p
+		}
+	}
+	return largest
+}
+
+func (s *Server) touch(f *flow) {
+	if f.socket != nil {
+		f.lastUsed = s.config.Clock.Now()
+		f.port.sockets.MoveToBack(f.socket.place)
 	}
 }
 
-func (r *Relay) touch(p *port, f *flow) {
-	f.lastUsed = r.loop.Now()
-	p.open.MoveToBack(f.place)
+// insert reserves a new flow's source.
+func (s *Server) insert(f *flow) {
+	s.flows[f.source()] = f
+	s.sourceShares.Add(f.link.Service, share.Amount{InUse: 1})
+	s.scheduleExpiry(f, s.timeLeft(f))
 }
 
-// close takes a flow's socket.
-func (r *Relay) close(p *port, f *flow) {
-	r.loop.Unwatch(f.fd)
-	sock.Close(f.fd)
-	p.open.Remove(f.place)
-	f.place = nil
-	r.count(f, -1)
+// remove undoes insert, and returns the socket that the flow had, if any.
+func (s *Server) remove(f *flow) (detached []*flowSocket) {
+	f.expiry.Stop()
+	f.port.forget(f)
+	delete(s.flows, f.source())
+	s.sourceShares.Add(f.link.Service, share.Amount{InUse: -1})
+	return s.detachFrom(f)
 }
 
-func (r *Relay) count(f *flow, sockets int) {
-	r.opened += sockets
-	r.options.Descriptors.Add(f.link.Service, share.Amount{InUse: sockets})
-	r.observer.Active(sockets)
+func (s *Server) attach(f *flow, socket *flowSocket) {
+	f.socket = socket
+	socket.flow = f
+	socket.place = f.port.sockets.PushBack(socket)
+	s.count(f, 1)
+	if !s.paused {
+		socket.start()
+	}
 }
 
-func (f *flow) client() client {
-	return client{f.link.Client, f.link.Passes}
+func (s *Server) detach(socket *flowSocket) {
+	f := socket.flow
+	f.socket = nil
+	f.port.sockets.Remove(socket.place)
+	s.count(f, -1)
 }
 
-func (p *port) longestIdle() *flow {
-	return p.open.Front().Value.(*flow)
+func (s *Server) detachFrom(f *flow) (detached []*flowSocket) {
+	socket := f.socket
+	if socket == nil {
+		return nil
+	}
+	s.detach(socket)
+	return []*flowSocket{socket}
+}
+
+func (s *Server) count(f *flow, sockets int) {
+	s.opened += sockets
+	s.config.Descriptors.Add(f.link.Service, share.Amount{InUse: sockets})
+	s.config.Observer.Active(sockets)
+}
+
+func (p *port) allSockets() []*flowSocket {
+	sockets := make([]*flowSocket, 0, p.sockets.Len())
+	for e := p.sockets.Front(); e != nil; e = e.Next() {
+		sockets = append(sockets, e.Value.(*flowSocket))
+	}
+	return sockets
 }
 
 func (p *port) makeCurrent(f *flow) {
 	p.forget(f)
-	p.flows[f.client()] = slices.Insert(p.flows[f.client()], 0, f)
+	c := clientOf(f.link)
+	p.flows[c] = slices.Insert(p.flows[c], 0, f)
 }
 
 func (p *port) forget(f *flow) {
-	if others := slices.DeleteFunc(p.flows[f.client()], func(other *flow) bool { return other == f }); len(others) > 0 {
-		p.flows[f.client()] = others
-	} else {
-		delete(p.flows, f.client())
+	c := clientOf(f.link)
+	p.flows[c] = slices.DeleteFunc(p.flows[c], func(other *flow) bool { return other == f })
+	if len(p.flows[c]) == 0 {
+		delete(p.flows, c)
 	}
 }

@@ -2,6 +2,8 @@ package udp
 
 import (
 	"errors"
+	"net"
+	"net/netip"
 
 	"golang.org/x/sys/unix"
 
@@ -9,67 +11,88 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
-func (r *Relay) toEndpoint(p *port, c client, datagram []byte) {
-	for retried := false; ; retried = true {
-		f := r.flowFor(p, c)
-		if f == nil {
-			r.observer.Dropped(NoFlow, 1)
+func (p *port) fromClient(datagram *sock.Datagram, err error) {
+	// An unconnected socket has no error that concerns a client.
+	if err != nil {
+		return
+	}
+	l := link.Link{Service: p.pool.Service, Port: p.addr, Client: datagram.From}
+	tag, admitted := p.config.Filter.AdmitDatagram(l, datagram.Payload, datagram.Control)
+	if admitted {
+		l.Tag = tag
+		p.toEndpoint(l, datagram.Payload)
+	}
+}
+
+// toEndpoint tries twice, because the first try may only bring the news that the endpoint has failed.
+func (p *port) toEndpoint(l link.Link, payload []byte) {
+	observer := p.config.Observer
+	for try := 1; ; try++ {
+		socket := p.socketFor(l)
+		if socket == nil {
+			observer.Dropped(NoFlow, 1)
 			return
 		}
-		r.touch(p, f)
-		_, err := unix.Write(f.fd, datagram)
-		switch {
-		case err == nil:
-			r.observer.Sent(link.ToEndpoint, len(datagram))
+		err := socket.conn.Send(payload, netip.AddrPort{})
+		if err == nil {
+			observer.Sent(link.ToEndpoint, len(payload))
 			return
-		case retried || !r.noteRejection(p, f, err):
-			r.observer.Dropped(SendFailed, 1)
+		}
+		// A socket is closed if its flow has just timed out, or made room for another.
+		mayHelp := errors.Is(err, net.ErrClosed) || isRejection(err)
+		if try == 2 || !mayHelp {
+			observer.Dropped(SendFailed, 1)
 			return
-		case errors.Is(err, unix.ECONNREFUSED):
-			// This datagram has not left. A refusal is about an earlier one, which is
-			// lost; other errors mostly come from this node's routes or firewall.
-			r.observer.Dropped(Rejected, 1)
+		}
+		if isRejection(err) {
+			p.noteRejection(socket.flow, err)
+		}
+		// This datagram has not left. A refusal is about an earlier one, which is
+		// lost; other errors mostly come from this node's routes or firewall.
+		if errors.Is(err, unix.ECONNREFUSED) {
+			observer.Dropped(Rejected, 1)
 		}
 	}
 }
 
-func (r *Relay) fromEndpoint(p *port, f *flow) {
-	n, err := r.batch.Read(f.fd)
-	if r.noteRejection(p, f, err) {
-		r.observer.Dropped(Rejected, 1)
-	}
-	if n > 0 {
-		r.touch(p, f)
-		f.replied = true
-		p.pool.Recover(f.endpoint)
-	}
-	for i := range n {
-		// A new socket takes anyone's datagrams for an instant, until it is connected.
-		if datagram, from := r.batch.Datagram(i); from != f.link.Endpoint {
-			r.observer.Dropped(NoFlow, 1)
-		} else if sock.SendTo(p.fd, datagram, f.link.Client) == nil {
-			r.observer.Sent(link.ToClient, len(datagram))
-		} else {
-			r.observer.Dropped(SendFailed, 1)
+func (socket *flowSocket) fromEndpoint(datagram *sock.Datagram, err error) {
+	f := socket.flow
+	p, observer := f.port, socket.config.Observer
+	if err != nil {
+		if isRejection(err) {
+			p.noteRejection(f, err)
+			observer.Dropped(Rejected, 1)
 		}
+		return
 	}
-	r.countDrops(f.fd, &f.drops, n)
+	// A new socket takes anyone's datagrams for an instant, until it is connected.
+	if datagram.From != f.link.Endpoint {
+		observer.Dropped(NoFlow, 1)
+		return
+	}
+	p.server.noteReply(f)
+	p.pool.Recover(f.link.Endpoint)
+	if err := p.conn.Send(datagram.Payload, f.link.Client); err != nil {
+		observer.Dropped(SendFailed, 1)
+		return
+	}
+	observer.Sent(link.ToClient, len(datagram.Payload))
 }
 
-// noteRejection reports whether err says that the endpoint cannot be reached,
-// and if so holds that against it.
-func (r *Relay) noteRejection(p *port, f *flow, err error) bool {
-	if err == nil || sock.WouldBlock(err) || sock.IsLocal(err) || errors.Is(err, unix.EMSGSIZE) {
-		return false
-	}
-	now := r.loop.Now()
-	f.failed = true
-	p.pool.Fail(f.endpoint, now)
-	p.pool.Unstick(f.link.Client.Addr(), f.endpoint)
-	r.observer.EndpointFailed(f.link, err)
-	if !p.pool.HasHealthy(now) {
+// isRejection reports whether a flow's error says that its endpoint cannot be reached.
+func isRejection(err error) bool {
+	return !sock.IsLocal(err) && !errors.Is(err, unix.EMSGSIZE) && !errors.Is(err, net.ErrClosed)
+}
+
+// noteRejection holds err against the endpoint, and has the client's next datagram look for another.
+func (p *port) noteRejection(f *flow, err error) {
+	now := p.config.Clock.Now()
+	p.pool.Fail(f.link.Endpoint, now)
+	p.pool.Unstick(f.link.Client.Addr(), f.link.Endpoint)
+	p.server.setFailed(f, true)
+	p.config.Observer.EndpointFailed(f.link, err)
+	if p.pool.Working() == 0 {
 		p.pool.GiveUp(err, now)
-		r.observer.AllFailing(f.link, err)
+		p.config.Observer.AllFailing(f.link, err)
 	}
-	return true
 }

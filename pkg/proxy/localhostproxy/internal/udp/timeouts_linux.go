@@ -22,33 +22,57 @@ type Timeouts struct {
 // ConntrackTimeouts returns those that end a flow on the kernel path, and that
 // kube-proxy's flags set. For one that cannot be read, it returns the last.
 func ConntrackTimeouts(last Timeouts) Timeouts {
-	read := func(name string, last time.Duration) time.Duration {
-		text, _ := os.ReadFile("/proc/sys/net/netfilter/" + name)
-		if timeout, err := time.ParseDuration(string(bytes.TrimSpace(text)) + "s"); err == nil {
-			return max(timeout, time.Second)
-		}
-		return last
+	return Timeouts{
+		Brief:  readTimeout("nf_conntrack_udp_timeout", last.Brief),
+		Stream: readTimeout("nf_conntrack_udp_timeout_stream", last.Stream),
 	}
-	return Timeouts{read("nf_conntrack_udp_timeout", last.Brief), read("nf_conntrack_udp_timeout_stream", last.Stream)}
 }
 
-func (r *Relay) expireWhenIdle(p *port, f *flow) {
-	now := r.loop.Now()
-	if now.Sub(r.timeoutsRead) >= timeoutsAge {
-		r.timeouts, r.timeoutsRead = r.options.Timeouts(r.timeouts), now
+func readTimeout(sysctl string, last time.Duration) time.Duration {
+	text, _ := os.ReadFile("/proc/sys/net/netfilter/" + sysctl)
+	timeout, err := time.ParseDuration(string(bytes.TrimSpace(text)) + "s")
+	if err != nil {
+		return last
 	}
-	timeout := r.timeouts.Brief
+	return max(timeout, time.Second)
+}
+
+// timeLeft returns how much longer a flow may be idle. It needs the lock.
+func (s *Server) timeLeft(f *flow) time.Duration {
+	now := s.config.Clock.Now()
+	if now.Sub(s.timeoutsRead) >= timeoutsAge {
+		s.timeouts = s.config.Timeouts(s.timeouts)
+		s.timeoutsRead = now
+	}
+	timeout := s.timeouts.Brief
 	if f.replied && f.lastUsed.Sub(f.began) >= streamAge {
-		timeout = r.timeouts.Stream
+		timeout = s.timeouts.Stream
 	}
-	if left := timeout - now.Sub(f.lastUsed); left > 0 {
-		// It may turn into a stream meanwhile.
-		r.loop.After(min(left, r.timeouts.Stream), &f.expiry, func() { r.expireWhenIdle(p, f) })
-		return
+	return timeout - now.Sub(f.lastUsed)
+}
+
+// scheduleExpiry needs the lock.
+func (s *Server) scheduleExpiry(f *flow, left time.Duration) {
+	// The flow may turn into a stream meanwhile.
+	f.expiry = s.config.Clock.AfterFunc(min(left, s.timeouts.Stream), func() {
+		detached := s.expireIfIdle(f)
+		closeAll(detached)
+	})
+}
+
+func (s *Server) expireIfIdle(f *flow) (detached []*flowSocket) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.flows[f.source()] != f {
+		return nil
 	}
-	if f.place != nil {
-		r.close(p, f)
+	left := s.timeLeft(f)
+	if s.paused {
+		left = max(left, time.Second)
 	}
-	p.forget(f)
-	r.releaseSource(f)
+	if left > 0 {
+		s.scheduleExpiry(f, left)
+		return nil
+	}
+	return s.remove(f)
 }

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/loop"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
@@ -19,22 +18,19 @@ func TestMain(m *testing.M) { nettest.Main(m) }
 
 const idleTimeout = time.Hour
 
-// fixture is a Relay with one port, which leads to an endpoint that is left to the test.
+// fixture is a Server with one port, which leads to an endpoint that is left to the test.
 type fixture struct {
 	t        *testing.T
-	relay    *Relay
+	server   *Server
 	clock    nettest.Clock
 	addr     netip.AddrPort
 	endpoint *net.UDPConn
 
-	fd int
+	port *sock.Port
 
 	active, opened, evicted atomic.Int64
 }
 
-func (f *fixture) Holds(link.Socket) bool                { return false }
-func (f *fixture) Expects(link.Socket) bool              { return false }
-func (f *fixture) Destroyed(s link.Socket)               { f.t.Error(s, " was destroyed") }
 func (f *fixture) Active(change int)                     { f.active.Add(int64(change)) }
 func (f *fixture) Opened(link.Link)                      { f.opened.Add(1) }
 func (f *fixture) Evicted()                              { f.evicted.Add(1) }
@@ -53,24 +49,31 @@ func start(t *testing.T, maxFlows int) *fixture {
 	f := &fixture{t: t, addr: nettest.FreeAddress(t), endpoint: endpoint}
 	endpoints := &pool.Pool{}
 	endpoints.Update(pool.Route{Preferred: []netip.AddrPort{endpointAddr}})
-	l, err := loop.Start(f.clock.Now)
+	f.server = New(Config{
+		Options: Options{
+			Timeouts:   func(Timeouts) Timeouts { return Timeouts{idleTimeout, idleTimeout} },
+			MaxFlows:   maxFlows,
+			MaxSources: 1000,
+		},
+		Clock:       &f.clock,
+		Filter:      link.AdmitAll{},
+		Observer:    f,
+		Descriptors: &share.Ledger{},
+		IsOwn:       func(link.Socket) bool { return false },
+	})
+	var err error
+	f.port, err = sock.Bind(link.Socket{Address: f.addr, Protocol: link.UDP}, sock.PortOptions{Filter: link.AdmitAll{}})
 	nettest.Check(t, err)
-	f.relay = New(l, Options{Timeouts: func(Timeouts) Timeouts { return Timeouts{idleTimeout, idleTimeout} }, MaxFlows: maxFlows, MaxSources: 1000, Descriptors: &share.Ledger{}}, f, f)
-	fd, err := sock.Bind(link.Socket{Address: f.addr, Protocol: link.UDP}, sock.KeepAlive{}, sock.Buffers{})
-	nettest.Check(t, err)
-	nettest.Check(t, f.relay.Serve(fd, f.addr, endpoints))
-	f.fd = fd
+	f.server.Serve(f.port, endpoints)
 	t.Cleanup(func() {
-		f.relay.Withdraw(fd)
-		l.Stop(func() { sock.Unbind(fd) })
+		f.server.Withdraw(f.port)
+		f.port.Unbind()
 		if flows := f.active.Load(); flows != 0 {
 			t.Errorf("%d flows outlived their port", flows)
 		}
 	})
 	return f
 }
-
-func (f *fixture) ping() { f.relay.loop.Do(func() {}) }
 
 // ask returns where the endpoint sees the client's datagram come from.
 func (f *fixture) ask(client net.Conn) netip.AddrPort {
@@ -85,14 +88,14 @@ func (f *fixture) ask(client net.Conn) netip.AddrPort {
 // answer sends replies to a flow, and wants the client to get them in order.
 func (f *fixture) answer(flow netip.AddrPort, client net.Conn, replies int) {
 	f.t.Helper()
-	// While the loop is held, they form a queue.
-	f.relay.loop.Do(func() {
-		for i := range replies {
-			if _, err := f.endpoint.WriteToUDPAddrPort([]byte{byte(i)}, flow); err != nil {
-				f.t.Error(err)
-			}
+	// During the pause, they form a queue.
+	f.server.Pause()
+	for i := range replies {
+		if _, err := f.endpoint.WriteToUDPAddrPort([]byte{byte(i)}, flow); err != nil {
+			f.t.Error(err)
 		}
-	})
+	}
+	f.server.Resume()
 	for i := range replies {
 		got := make([]byte, 2)
 		if n, err := client.Read(got); n != 1 || got[0] != byte(i) {
@@ -103,7 +106,7 @@ func (f *fixture) answer(flow netip.AddrPort, client net.Conn, replies int) {
 
 func (f *fixture) wantFlows(active, opened, evicted int64) {
 	f.t.Helper()
-	f.ping()
+	nettest.Settle()
 	if got, want := [...]int64{f.active.Load(), f.opened.Load(), f.evicted.Load()}, [...]int64{active, opened, evicted}; got != want {
 		f.t.Fatalf("active, opened and evicted flows are %v, want %v", got, want)
 	}
@@ -112,7 +115,7 @@ func (f *fixture) wantFlows(active, opened, evicted int64) {
 func TestQueuedRepliesLeaveInOrder(t *testing.T) {
 	f := start(t, 10)
 	client := nettest.Dial(t, "udp", f.addr)
-	f.answer(f.ask(client), client, 4*sock.BatchSize+1)
+	f.answer(f.ask(client), client, 2*batchSize+1)
 }
 
 func TestTrafficEitherWayKeepsAFlowAlive(t *testing.T) {
@@ -121,18 +124,18 @@ func TestTrafficEitherWayKeepsAFlowAlive(t *testing.T) {
 	talkers, listeners := f.ask(talker), f.ask(listener)
 	f.ask(idler)
 	for range 3 {
-		f.clock.Advance(idleTimeout*3/4, f.ping)
+		f.clock.Advance(idleTimeout * 3 / 4)
 		if now := f.ask(talker); now != talkers {
 			t.Fatalf("the talker's flow moved from %s to %s", talkers, now)
 		}
 		f.answer(listeners, listener, 1)
 	}
 	f.wantFlows(2, 3, 0)
-	f.clock.Advance(idleTimeout, f.ping)
+	f.clock.Advance(idleTimeout)
 	f.wantFlows(0, 3, 0)
 	f.ask(idler)
 	f.wantFlows(1, 4, 0)
-	f.clock.Advance(idleTimeout, f.ping)
+	f.clock.Advance(idleTimeout)
 	f.wantFlows(0, 4, 0)
 }
 
@@ -152,22 +155,17 @@ func TestLongestIdleFlowMakesRoomAtTheCap(t *testing.T) {
 func TestNoQueuedDatagramReachesThePortsNextService(t *testing.T) {
 	f := start(t, 10)
 	client := nettest.Dial(t, "udp", f.addr)
-	withdrawn := make(chan struct{})
-	// While the loop is held, these fill the queue.
-	f.relay.loop.Do(func() {
-		go func() {
-			f.relay.Withdraw(f.fd)
-			close(withdrawn)
-		}()
-		for range maxQueued {
-			_, _ = client.Write([]byte("old"))
-		}
-	})
-	<-withdrawn
+	// During the pause, these fill the queue.
+	f.server.Pause()
+	for range maxQueued {
+		_, _ = client.Write([]byte("old"))
+	}
+	f.server.Withdraw(f.port)
+	f.server.Resume()
 	addr, _, endpoint := nettest.Listen(t)
 	heir := &pool.Pool{}
 	heir.Update(pool.Route{Preferred: []netip.AddrPort{addr}})
-	nettest.Check(t, f.relay.Serve(f.fd, f.addr, heir))
+	f.server.Serve(f.port, heir)
 	_, err := client.Write([]byte("new"))
 	nettest.Check(t, err)
 

@@ -3,12 +3,23 @@ package app
 import (
 	"context"
 
+	"k8s.io/apimachinery/pkg/util/validation/field"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
+	"k8s.io/component-base/featuregate"
+	logsapi "k8s.io/component-base/logs/api/v1"
 	"k8s.io/klog/v2"
 	"k8s.io/kubernetes/pkg/features"
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
 	"k8s.io/kubernetes/pkg/proxy/localhosthook"
 )
+
+// applyLogging keeps the log from blocking, if localhost clients would have to wait for it.
+func applyLogging(config *logsapi.LoggingConfiguration, gates featuregate.FeatureGate, path *field.Path) error {
+	if gates.Enabled(features.LocalhostNodePortUserspaceProxy) {
+		return localhosthook.ApplyLogging(config, gates)
+	}
+	return logsapi.ValidateAndApplyAsField(config, gates, path)
+}
 
 // setUpLocalhostProxies must run while s.Config.NodePortAddresses is as the
 // operator gave it. It leaves there the list that the proxiers' rules follow.
@@ -20,7 +31,8 @@ func (s *ProxyServer) setUpLocalhostProxies(logger klog.Logger) {
 		}
 		return
 	}
-	if s.localhostProxies = localhosthook.NewSet(logger, s.Config, enabled); s.localhostProxies != nil {
+	s.localhostProxies = localhosthook.NewSet(logger, s.Config, enabled)
+	if s.localhostProxies != nil {
 		s.Config.NodePortAddresses = s.localhostProxies.BackendAddresses()
 	}
 }

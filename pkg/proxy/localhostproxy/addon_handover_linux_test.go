@@ -1,0 +1,227 @@
+package localhostproxy
+
+import (
+	"io"
+	"net"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
+)
+
+// successor starts a Proxy that has synced to the same cluster.
+func (f *addonFixture) successor(options ...option) *addonFixture {
+	next := startAnotherAddon(f.t, options...)
+	next.cluster = f.cluster
+	next.sync()
+	return next
+}
+
+// moveTo calls meanwhile while nobody serves the sockets.
+func (f *addonFixture) moveTo(next *addonFixture, meanwhile func()) {
+	f.t.Helper()
+	s := f.addon.Pause()
+	if next == f {
+		meanwhile()
+		f.addon.Resume()
+		return
+	}
+	for i, fd := range s.Descriptors {
+		var err error
+		s.Descriptors[i], err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+		check(f.t, err)
+	}
+	takeOver, err := next.addon.Prepare(s)
+	f.addon.Relinquish()
+	check(f.t, err)
+	meanwhile()
+	takeOver()
+	stopNow(f.proxy)
+}
+
+func TestEverythingCarriesOnAfterAMove(t *testing.T) {
+	inBothFamilies(t, func(t *testing.T, family option) {
+		for name, moveBack := range map[string]bool{"to a successor": false, "back into the same Proxy": true} {
+			t.Run(name, func(t *testing.T) {
+				f := startAddon(t, family, withUDP, withoutParallelDials, withMaxFlows(2))
+				p, slow, empty := f.passivePod(), f.silentPod(), f.service(overBoth)
+				addr, emptyAddr := f.set(f.service(overBoth), p), f.set(empty)
+				idle, idleServer := f.connect(addr, p)
+				halfClosed, halfClosedServer := f.connect(addr, p)
+				halfClose(t, halfClosed, halfClosedServer)
+				stalled, stalledServer := f.connect(addr, p)
+				data := randomBytes(16 << 20)
+				f.background(func() { _, _ = stalledServer.Write(data) })
+				wantBytes(t, stalled, data[:1<<20])
+				aborting, abortingServer := f.connect(addr, p)
+				dialling := f.dial(f.set(f.service(), slow))
+				eventuallyEqual(t, "dials under way", 1, f.dialsUnderWay)
+				evicted, flow := f.dialUDP(addr), f.dialUDP(addr)
+				evictedSource, source := f.sourceOf(evicted, p), f.sourceOf(flow, p)
+				f.sourceOf(f.dialUDP(addr), p)
+
+				next := f
+				if !moveBack {
+					next = f.successor(family, withUDP, withoutParallelDials)
+				}
+				var queued *net.TCPConn
+				f.moveTo(next, func() {
+					queued = f.dial(addr)
+					send(t, abortingServer, []byte("last words"))
+					abort(t, abortingServer)
+					send(t, flow, []byte("queued"))
+					_, err := p.udp.WriteToUDP([]byte("late"), source)
+					check(t, err)
+					f.wantRefused(emptyAddr)
+					wantError(t, "taking a port that refuses", tryToTake(tcpAt(emptyAddr)), unix.EADDRINUSE)
+				})
+
+				wantRelayed(t, idle, idleServer)
+				wantRelayed(t, queued, f.accept(p))
+				halfClose(t, halfClosedServer, halfClosed)
+				wantBytes(t, stalled, data[1<<20:])
+				wantBytes(t, aborting, []byte("last words"))
+				wantEnd(t, aborting, unix.ECONNRESET)
+				nettest.Unmute(t, slow.tcp)
+				wantRelayed(t, dialling, f.accept(slow))
+				datagram, from := f.receive(p.udp)
+				wantEqual(t, "the queued datagram", "queued from "+source.String(), datagram+" from "+from.String())
+				wantBytes(t, flow, []byte("late"))
+				wantEqual(t, "the source of a flow that had no socket", evictedSource, f.sourceOf(evicted, p))
+				f.wantRefusedUDP(f.dialUDP(emptyAddr))
+				next.set(empty, f.pod("a"))
+				wantEqual(t, "answers", "aa", f.who(emptyAddr)+f.whoUDP(f.dialUDP(emptyAddr)))
+				f.wantMetric("active_connections protocol=TCP", 4)
+				f.wantMetric("listeners", 5)
+			})
+		}
+	})
+}
+
+func TestSuccessorThatWantsOtherPortsKeepsTheStreams(t *testing.T) {
+	f := startAddon(t, withUDP)
+	service, p := f.service(overBoth), f.passivePod()
+	addr := f.set(service, p)
+	client, server := f.connect(addr, p)
+	f.sourceOf(f.dialUDP(addr), p)
+	next := f.successor(func(s *settings) { s.Addresses = parseAddrs("127.0.1.1") })
+	f.moveTo(next, func() {})
+	wantEqual(t, "sockets", map[Socket]bool{tcpAt(nodePortOn(next.config.Addresses[0], service)): true}, boundPorts(t))
+	wantRelayed(t, client, server)
+	check(t, server.Close())
+	wantEnd(t, client, io.EOF)
+}
+
+func TestSuccessorFollowsItsOwnViewOfTheEndpoints(t *testing.T) {
+	f := startAddon(t, withUDP, withoutParallelDials)
+	a, b, gone := f.pod("a"), f.pod("b"), f.passivePod()
+	tied, flowing, emptied, filled := f.service(sticky), f.service(overUDP), f.service(overBoth), f.service(overBoth)
+	// One of these is not what the hash would choose.
+	tiedToo := f.service(sticky)
+	wantEqual(t, "answers", "ab", f.who(f.set(tied, a))+f.who(f.set(tiedToo, b)))
+	flow := f.dialUDP(f.set(flowing, a))
+	wantEqual(t, "answer", "a", f.whoUDP(flow))
+	client, server := f.connect(f.set(emptied, gone), gone)
+	f.set(filled)
+
+	f.put(tied, a, b)
+	f.put(tiedToo, a, b)
+	f.put(flowing, a.terminating(), b)
+	f.put(emptied)
+	f.put(filled, b)
+	next := f.successor(withUDP, withoutParallelDials)
+	f.moveTo(next, func() {})
+	wantEqual(t, "sticky clients' answers", "ab", f.who(f.addr(tied))+f.who(f.addr(tiedToo)))
+	wantEqual(t, "answers to the old flow and to a new one", "ab", f.whoUDP(flow)+f.whoUDP(f.dialUDP(f.addr(flowing))))
+	f.wantRefused(f.addr(emptied))
+	f.wantRefusedUDP(f.dialUDP(f.addr(emptied)))
+	wantEqual(t, "answers", "bb", f.who(f.addr(filled))+f.whoUDP(f.dialUDP(f.addr(filled))))
+
+	wantRelayed(t, client, server)
+	nettest.Mute(t, server)
+	send(t, client, []byte("anyone?"))
+	next.passSeconds(13)
+	check(t, client.SetDeadline(time.Now().Add(5*time.Second)))
+	wantEnd(t, client, unix.ECONNRESET)
+}
+
+func TestSuccessorWithFewerAddressesKeepsAffinity(t *testing.T) {
+	f := startAddon(t, func(s *settings) { s.Addresses = parseAddrs("127.0.0.1 127.0.1.1 127.0.1.2") })
+	a, b := f.pod("a"), f.pod("b")
+	var addrs []netip.AddrPort
+	for range 10 {
+		for _, first := range []pod{a, b} {
+			service := f.service(sticky)
+			f.who(f.set(service, first))
+			addrs = append(addrs, f.set(service, a, b))
+		}
+	}
+	f.moveTo(f.successor(), func() {})
+	for pair := range slices.Chunk(addrs, 2) {
+		wantEqual(t, "sticky clients' answers", "ab", f.who(pair[0])+f.who(pair[1]))
+	}
+}
+
+func TestSuccessorThatHearsOfAnEndpointLateDoesNotTakeItForGone(t *testing.T) {
+	alone(t, func() {
+		f := startAddon(t, withoutParallelDials)
+		service, p := f.service(), f.passivePod()
+		addr := f.set(service, p)
+		busy, busyServer := f.connect(addr, p)
+		idle, idleServer := f.connect(addr, p)
+		f.put(service, f.pod("a"))
+		next := f.successor(withoutParallelDials)
+		f.moveTo(next, func() {})
+		next.passSeconds(1)
+		next.set(service, p)
+
+		nettest.Mute(t, busyServer)
+		send(t, busy, []byte("anyone?"))
+		next.passSeconds(13)
+		nettest.Unmute(t, busyServer)
+		wantBytes(t, busyServer, []byte("anyone?"))
+		wantSurvivesOutage(t, 14*time.Second, idle, idleServer)
+	})
+}
+
+func TestNewClientsOfAnInheritedPortGetTheSuccessorsOptions(t *testing.T) {
+	buffers := func(size int) option {
+		return func(s *settings) { s.ClientBuffers = sock.Buffers{Receive: size, Send: size} }
+	}
+	f := startAddon(t, withUDP, buffers(64<<10))
+	p := f.passivePod()
+	addr := f.set(f.service(overBoth), p)
+	udpPort := func() int {
+		sockets := kernelSockets(t)
+		return sockets[slices.IndexFunc(sockets, func(s kernelSocket) bool { return s.Socket == udpAt(addr) })].fd
+	}
+	// This is what a low rmem_max would have left of the port's queue.
+	queue := socketOption(t, udpPort(), unix.SOL_SOCKET, unix.SO_RCVBUF)
+	check(t, unix.SetsockoptInt(udpPort(), unix.SOL_SOCKET, unix.SO_RCVBUF, 4096))
+
+	next := f.successor(withUDP, buffers(256<<10), probingEverySecond(77))
+	f.moveTo(next, func() {})
+	client, server := f.connect(addr, p)
+	wantRelayed(t, client, server)
+	next.passSeconds(1)
+	fd := otherEnd(t, client)
+	wantEqual(t, "the receive buffer", 256<<10, socketOption(t, fd, unix.SOL_SOCKET, unix.SO_RCVBUF))
+	wantEqual(t, "the send buffer", 256<<10, socketOption(t, fd, unix.SOL_SOCKET, unix.SO_SNDBUF))
+	wantEqual(t, "the keep-alive probes", 77, socketOption(t, fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT))
+	wantEqual(t, "the UDP port's queue", queue, socketOption(t, udpPort(), unix.SOL_SOCKET, unix.SO_RCVBUF))
+}
+
+// A successor need not set any option on a connection.
+func TestConnectionLeavesWithItsOptionsHoweverYoung(t *testing.T) {
+	f := startAddon(t)
+	_, server := f.pair()
+	f.moveTo(f, func() {
+		fd := otherEnd(t, server)
+		wantEqual(t, "SO_KEEPALIVE", 1, socketOption(t, fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE))
+	})
+}

@@ -1,0 +1,92 @@
+package localhostproxy
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/ports"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
+)
+
+// Addon is a Proxy that also publishes ports, tells its status, recognises checks, and
+// hands everything over. Its methods are safe for concurrent use.
+type Addon struct {
+	*Proxy
+	table     *ports.Table
+	published *publishedPorts
+	filter    *addonFilter
+}
+
+// NewAddon is [New] for an Addon. changed, unless nil, is called when [Addon.Ports] may have
+// changed through a sync or a bind. It must neither block nor call the Addon.
+func NewAddon(ctx context.Context, config Config, changed func()) (*Addon, error) {
+	p, err := newProxy(ctx, config)
+	if err != nil {
+		return nil, err
+	}
+	if changed != nil {
+		p.changed = changed
+	}
+	return extend(p, ports.DefaultOptions())
+}
+
+// extend starts a Proxy's data path, with the add-on's parts in it.
+func extend(p *Proxy, options ports.Options) (*Addon, error) {
+	a := &Addon{Proxy: p, published: &publishedPorts{targets: targets{}}, filter: newAddonFilter(p)}
+	p.planners = append(p.planners, a.published)
+	options.Filter = a.filter
+	var err error
+	a.table, err = p.startTable(options)
+	if err != nil {
+		return nil, fmt.Errorf("starting the %s localhost proxy: %w", p.config.Family, err)
+	}
+	return a, nil
+}
+
+// Release closes every port for good, so that a successor can bind it. Open
+// TCP connections go on until they end or until [Shutdown].
+func (a *Addon) Release() {
+	a.release()
+}
+
+// Pause stops all traffic, and describes all that the Addon holds. Clients wait meanwhile,
+// and lose nothing. The descriptors stay the Addon's. Resume or Relinquish must follow.
+func (a *Addon) Pause() Snapshot {
+	a.table.Pause()
+	data, descriptors := a.table.Export().Encode()
+	return Snapshot{data, descriptors}
+}
+
+// Resume carries on from where Pause stopped.
+func (a *Addon) Resume() {
+	a.table.Resume()
+}
+
+// Relinquish is for a paused Addon whose sockets another has taken over. It closes its
+// descriptors in a way that no peer notices, and opens no port again.
+func (a *Addon) Relinquish() {
+	a.table.Relinquish()
+	a.release()
+}
+
+// Prepare checks a Snapshot, and touches none of its descriptors. Then takeOver, which
+// cannot fail, makes those the Addon's and carries on. It closes the ports that the last
+// sync did not ask for, and keeps their TCP connections.
+func (a *Addon) Prepare(s Snapshot) (takeOver func(), err error) {
+	decoded, err := snapshot.Decode(s.Data, s.Descriptors)
+	if err != nil {
+		return nil, err
+	}
+	return func() {
+		a.syncMu.Lock()
+		defer a.syncMu.Unlock()
+		a.table.Import(decoded)
+	}, nil
+}
+
+// MaxDescriptors returns how many the process may have open before its proxies turn clients away.
+func MaxDescriptors() int {
+	ceiling, _ := sock.Ceilings()
+	return ceiling
+}

@@ -1,0 +1,132 @@
+package localhostproxy
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"testing"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
+)
+
+func (f *addonFixture) port(addr netip.AddrPort) Port {
+	f.t.Helper()
+	for _, port := range f.addon.Ports() {
+		if port.Address == addr {
+			return port
+		}
+	}
+	f.t.Fatalf("there is no port at %s", addr)
+	return Port{}
+}
+
+func TestPortsSayWhatClientsMeetAndWhy(t *testing.T) {
+	f := startAddon(t)
+	a, down, busy := f.pod("a"), f.refusingPod(), f.service()
+	f.listenTCP(f.addr(busy))
+	failing := f.set(f.service(), down)
+	f.wantReset(failing)
+	for addr, want := range map[netip.AddrPort]struct {
+		state     PortState
+		endpoints int
+		words     string
+	}{
+		f.set(f.service(), a, f.pod("b"), down.unready()): {Serving, 2, ""},
+		f.set(f.service(), a.unready()):                   {NoEndpoints, 0, "readiness"},
+		f.set(f.service(externalLocal, internalLocal), a): {NoEndpoints, 0, "policy is Local"},
+		f.set(busy, a):                             {BindFailed, 1, "address already in use"},
+		f.set(f.service(overUDP), a):               {ProtocolDisabled, 0, "LocalhostNodePortUDPProxy"},
+		f.set(f.service(over(v1.ProtocolSCTP)), a): {ProtocolUnsupported, 0, "SCTP"},
+		failing: {EndpointsFailing, 1, "connection refused"},
+	} {
+		got := f.port(addr)
+		if got.State != want.state || got.Endpoints != want.endpoints || got.Service.Name != fmt.Sprint("web-", addr.Port()) || (got.Fix == "") != (want.state == Serving) {
+			t.Errorf("got %+v, want %+v", got, want)
+		}
+		wantMentions(t, got.Cause+got.Fix, want.words)
+	}
+	f.run("back", down)
+	f.who(failing)
+	wantEqual(t, "the state once an endpoint has answered", Serving, f.port(failing).State)
+}
+
+func TestPortNamesItsClusterIPOnlyIfThatLeadsToTheSameEndpoints(t *testing.T) {
+	f := startAddon(t)
+	here, there := f.refusingPod().local(), f.refusingPod()
+	for name, test := range map[string]struct {
+		addr netip.AddrPort
+		same bool
+	}{
+		"both Cluster":              {f.set(f.service(), here, there), true},
+		"both Local":                {f.set(f.service(externalLocal, internalLocal), here, there), true},
+		"both Local, none here":     {f.set(f.service(externalLocal, internalLocal), there), false},
+		"external Local":            {f.set(f.service(externalLocal), here, there), false},
+		"external Local, none here": {f.set(f.service(externalLocal), there), true},
+		"internal Local":            {f.set(f.service(internalLocal), here, there), false},
+		"no endpoint":               {f.set(f.service()), false},
+	} {
+		wantEqual(t, name, test.same, f.port(test.addr).ClusterIP == netip.MustParseAddrPort("10.96.0.10:80"))
+	}
+}
+
+func TestConnectionsAreCountedByPort(t *testing.T) {
+	f := startAddon(t, withUDP, withoutParallelDials)
+	p := f.passivePod()
+	addr, slow := f.set(f.service(overBoth), p), f.set(f.service(), f.silentPod())
+	for _, size := range []int{1, 4 << 20} {
+		client, server := f.connect(addr, p)
+		f.transfer(server, client, randomBytes(size))
+	}
+	f.sourceOf(f.dialUDP(addr), p)
+	f.dial(slow)
+	f.wantMetric("active_connections", 4)
+	wantEqual(t, "counts", map[Socket]int{tcpAt(addr): 2, udpAt(addr): 1, tcpAt(slow): 1}, f.addon.Connections())
+}
+
+func TestExpectedClientIsNeitherRelayedNorCounted(t *testing.T) {
+	f := startAddon(t, withUDP)
+	p := f.pod("a")
+	addr := f.set(f.service(overBoth), p)
+	resume := f.pause()
+	stream, flow := f.dial(addr), f.dialUDP(addr)
+	send(t, flow, nil)
+	streamArrived, forgetStream := f.addon.Expect(tcpAt(stream.LocalAddr().(*net.TCPAddr).AddrPort()))
+	flowArrived, forgetFlow := f.addon.Expect(udpAt(flow.LocalAddr().(*net.UDPAddr).AddrPort()))
+	resume()
+	nettest.Await(t, "the connection", streamArrived)
+	nettest.Await(t, "the datagram", flowArrived)
+	wantEnd(t, stream, unix.ECONNRESET)
+	wantEqual(t, "clients", 0, f.metric("connections_total")+int(p.clients.Load()))
+
+	forgetStream()
+	forgetFlow()
+	_, err := exchange(flow, "")
+	check(t, err)
+}
+
+func TestCheckThatHasGivenUpInAPortsQueueReachesNoPod(t *testing.T) {
+	f := startAddon(t)
+	p := f.pod("a")
+	addr := f.set(f.service(), p)
+	resume := f.pause()
+	abort(t, f.dial(addr))
+	resume()
+	wantEqual(t, "answer", "a", f.who(addr))
+	wantEqual(t, "the pod's clients", 1, p.clients.Load())
+	f.wantMetric("connections_total", 1)
+}
+
+func TestPortIsBusyWhileClientsWaitInItsQueue(t *testing.T) {
+	alone(t, func() {
+		clients := clientsAboveTheLimit(t, 100)
+		f := startAddon(t, withoutParallelDials)
+		addr := f.set(f.service(), f.silentPod())
+		wantEqual(t, "busy at first", false, f.addon.Busy(tcpAt(addr)))
+		connectAll(t, clients, addr)
+		nettest.Settle()
+		wantEqual(t, "busy", true, f.addon.Busy(tcpAt(addr)))
+	})
+}

@@ -1,0 +1,114 @@
+package ports
+
+import (
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
+)
+
+// Unbound returns why each socket that should be bound is not.
+func (t *Table) Unbound() map[link.Socket]error {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	causes := map[link.Socket]error{}
+	for socket, p := range t.ports {
+		if p.State == Unbound {
+			causes[socket] = p.Cause
+		}
+	}
+	return causes
+}
+
+// Links returns those of the open connections and flows.
+func (t *Table) Links() map[link.Protocol][]link.Link {
+	return map[link.Protocol][]link.Link{link.TCP: t.tcp.Links(), link.UDP: t.udp.Links()}
+}
+
+// Busy reports whether clients wait in a port's queue.
+func (t *Table) Busy(socket link.Socket) bool {
+	t.changing.Lock()
+	defer t.changing.Unlock()
+	p := t.ports[socket]
+	return p != nil && p.State == Accepting && p.bound.Busy()
+}
+
+// Export describes all that a paused Table holds, and keeps it. Resume or Relinquish must follow.
+func (t *Table) Export() *snapshot.Snapshot {
+	s := &snapshot.Snapshot{}
+	t.tcp.Export(s)
+	t.udp.Export(s)
+	now := t.options.Clock.Now()
+	for _, p := range t.ports {
+		if p.bound == nil {
+			continue
+		}
+		s.Ports = append(s.Ports, snapshot.Port{
+			FD:       p.bound.FD,
+			Address:  p.Socket.Address,
+			Protocol: p.Socket.Protocol,
+			Service:  snapshot.Service(p.Service),
+			Refusing: p.State == Refusing,
+			// Each of a pool's ports has its pins, because the successor may want just one.
+			Pins: p.target.Pool.ExportPins(now),
+		})
+	}
+	return s
+}
+
+// Relinquish ends a pause by closing every descriptor in a way that no peer notices.
+func (t *Table) Relinquish() {
+	defer t.Resume()
+	t.tcp.Relinquish()
+	t.udp.Close()
+	for _, p := range t.ports {
+		if p.bound != nil {
+			t.withdraw(p)
+			p.bound.Close()
+			p.bound = nil
+		}
+		t.remove(p)
+	}
+}
+
+// Import takes over the sockets of a snapshot. It closes the ports that the plan does not ask for.
+func (t *Table) Import(s *snapshot.Snapshot) {
+	t.changing.Lock()
+	defer t.changing.Unlock()
+	// No datagram may be read before its flow is here.
+	t.udp.Pause()
+	defer t.udp.Resume()
+	t.tcp.Import(s, t.poolOf)
+	for _, inherited := range s.Ports {
+		t.inherit(inherited)
+	}
+	t.udp.Import(s.Flows)
+}
+
+// inherit gives a port its socket, in the state that the plan asks for.
+func (t *Table) inherit(inherited snapshot.Port) {
+	p := t.ports[link.Socket{Address: inherited.Address, Protocol: inherited.Protocol}]
+	if p == nil || p.bound != nil {
+		sock.DiscardPort(inherited.FD)
+		return
+	}
+	if p.Service == link.Service(inherited.Service) {
+		p.target.Pool.ImportPins(inherited.Pins, t.options.Clock.Now())
+	}
+	bound, err := sock.InheritPort(inherited.FD, p.Socket, t.portOptions())
+	if err != nil {
+		t.fail(p, err)
+		return
+	}
+	p.bound = bound
+	t.follow(p, inherited.Refusing)
+}
+
+// poolOf returns an empty one unless a TCP client's port still leads to its Service.
+func (t *Table) poolOf(l link.Link) *pool.Pool {
+	p := t.ports[link.Socket{Address: l.Port, Protocol: link.TCP}]
+	if p == nil || p.Service != l.Service {
+		return &pool.Pool{}
+	}
+	return p.target.Pool
+}
