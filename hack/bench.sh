@@ -8,6 +8,7 @@ need_packages haproxy nginx-light libnginx-mod-stream || die "the benchmark meas
 need_packages containerd || die "the benchmark times a pull with containerd"
 need_cluster
 build_binaries kube-proxy kube-proxy-stock localhost-nodeport-proxy ./test/bench
+build_released kube-proxy || die "$RELEASED_NEEDS"
 # The scale part runs Go benchmarks from where no module can be downloaded.
 go list -deps -test ./pkg/proxy/localhostproxy ./hack/upstream >/dev/null
 

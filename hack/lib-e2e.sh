@@ -13,6 +13,7 @@ need_e2e() {
   # The specs that need a missing program say so themselves.
   need_packages "${E2E_PACKAGES[@]}" || skip "the specs that need those packages"
   build_binaries "${E2E_BINARIES[@]}"
+  build_released localhost-nodeport-proxy || skip "$RELEASED_NEEDS"
   build_suite e2e
 }
 

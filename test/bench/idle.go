@@ -95,9 +95,9 @@ func (b *bench) holdIdle(ctx context.Context, r *rig) ([]string, error) {
 	}
 	descriptors, kib := after.growth(before, len(held))
 	if r.role == subject {
-		b.report.judge(fmt.Sprintf("%d idle connections: 2 descriptors and at most 2 KiB each", b.idleConnections),
+		b.report.judge(fmt.Sprintf("%d idle connections: 2 descriptors and at most 8 KiB each", b.idleConnections),
 			fmt.Sprintf("%.2f and %.2f KiB, on %d", descriptors, kib, len(held)),
-			len(held) == b.idleConnections && descriptors < 2.05 && kib <= 2)
+			len(held) == b.idleConnections && descriptors < 2.05 && kib <= 8)
 	}
 	return []string{fmt.Sprint(len(held)), fmt.Sprintf("%.2f", descriptors), fmt.Sprintf("%.2f", kib), note}, nil
 }

@@ -38,7 +38,6 @@ func (b *bench) neighbours(ctx context.Context) error {
 			if rates[p.name] == nil {
 				rates[p.name] = &neighbourRates{}
 			}
-			p.defaultSysctls = true
 			r, err := b.startRig(ctx, p, 0)
 			if err != nil {
 				return err
@@ -105,9 +104,12 @@ func (b *bench) reportNeighbours(rates map[string]*neighbourRates) {
 		if kernel := rates[kernelName]; kernel != nil {
 			judge("round trips beside 8 downloads: a fifth of the kernel path's", ratioOf(n.besideBulk, kernel.besideBulk), 1.0/5)
 		}
+		if released := rates[releasedName]; released != nil {
+			judge("round trips beside 8 downloads: 0.9x the last release", ratioOf(n.besideBulk, released.besideBulk), 0.9)
+		}
 		judge("round trips keep half their rate after another Service's churn", ratioOf(n.besideShort[1], n.besideShort[0]), 1.0/2)
 		judge("short connections keep a third of their rate after their churn", ratioOf(n.short[1], n.short[0]), 1.0/3)
 	}
 	b.report.table(fmt.Sprintf("## Bad neighbours\n\nOne Service makes 64-byte round trips on one connection while another is busy. Between \"before\" and \"after\", "+
-		"that one makes %d short connections to one pod, and its clients close first. No sysctl is changed. Rates are a second, and medians of %d nodes.", churned, neighbourRuns), rows)
+		"that one makes %d short connections to one pod, and its clients close first. Rates are a second, and medians of %d nodes.", churned, neighbourRuns), rows)
 }

@@ -19,6 +19,7 @@ type options struct {
 	output   string
 	// congestion is empty for the machine's own.
 	congestion string
+	widePorts  bool
 
 	profile bool
 	attach  string
@@ -36,6 +37,7 @@ func parseOptions(args []string) (options, error) {
 	flags.IntVar(&o.runs, "runs", 40, "runs of each load on each path; the stalled part makes a quarter as many")
 	flags.DurationVar(&o.duration, "duration", 250*time.Millisecond, "length of one run")
 	flags.StringVar(&o.congestion, "congestion", "", "`name` of the congestion control that nodes and pods use by default (default the machine's)")
+	flags.BoolVar(&o.widePorts, "wide-ports", false, "give each node more ephemeral ports and tcp_tw_reuse, in place of the default sysctls")
 	flags.StringVar(&o.output, "output", "_output/bench", "`directory` for the results")
 	var builds []path
 	flags.Func("build", "add another build of our kube-proxy as a path, given as `name=file`; may be repeated", func(value string) error {

@@ -24,6 +24,8 @@ const (
 	shortcut
 	// peer is a userspace path that the subject should match.
 	peer
+	// lastRelease is our own, which the subject should keep up with.
+	lastRelease
 	// otherBuild is shown, but sets no target.
 	otherBuild
 )
@@ -39,16 +41,15 @@ type path struct {
 	// daemon is nil where kube-proxy carries the traffic.
 	daemon func(daemonConfig) (cluster.Command, error)
 	tuned  bool
-	// defaultSysctls leaves the node's ephemeral ports as they are.
-	defaultSysctls bool
 }
 
 func (p path) String() string { return p.name }
 
 const (
-	kernelName = "kernel"
-	alphaName  = "alpha"
-	ourGates   = "--feature-gates=LocalhostNodePortUserspaceProxy=true,LocalhostNodePortUDPProxy=true"
+	kernelName   = "kernel"
+	alphaName    = "alpha"
+	releasedName = "released"
+	ourGates     = "--feature-gates=LocalhostNodePortUserspaceProxy=true,LocalhostNodePortUDPProxy=true"
 )
 
 var (
@@ -58,6 +59,7 @@ var (
 		{name: kernelName, role: limit, udp: true, kubeProxy: cluster.KubeProxy{Binary: cluster.StockKubeProxy, Mode: "iptables"}},
 		{name: "redirect", role: shortcut, kubeProxy: rulesOnly},
 		ourPath("ours", cluster.OurKubeProxy, subject),
+		ourPath(releasedName, cluster.OurKubeProxy+"-released", lastRelease),
 		{name: alphaName, role: peer, kubeProxy: cluster.KubeProxy{Binary: cluster.StockKubeProxy, Mode: "nftables", Args: []string{
 			"--feature-gates=KubeProxyNFTablesLocalhostNodePorts=true", "--nodeport-addresses=primary,localhost",
 		}}},

@@ -36,6 +36,7 @@ type rig struct {
 	target, server     netip.AddrPort
 	maxFiles           int
 	congestion, cgroup string
+	widePorts          bool
 	// redirector is the add-on, on the path that has one.
 	redirector *addonProcess
 	// proxy carries the traffic. It is nil on the kernel path.
@@ -53,7 +54,8 @@ func (b *bench) startRig(ctx context.Context, p path, slot int) (*rig, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &rig{path: p, cluster: b.cluster, node: node, congestion: b.congestion, cgroup: b.cgroup, maxFiles: int(min(files.Max, 1<<16)), target: loopback(firstNodePort + slot)}
+	r := &rig{path: p, cluster: b.cluster, node: node, congestion: b.congestion, cgroup: b.cgroup, target: loopback(firstNodePort + slot)}
+	r.widePorts, r.maxFiles = b.widePorts, int(min(files.Max, 1<<16))
 	for _, step := range []func(context.Context) error{r.widenPorts, r.startServer, r.publish, r.startProxy} {
 		if err := step(ctx); err != nil {
 			return nil, fmt.Errorf("setting up path %s: %w", p, err)
@@ -77,7 +79,7 @@ func (r *rig) entrance(kind load.Kind) netip.AddrPort {
 // widenPorts keeps a run of short connections from measuring the search for a
 // free port.
 func (r *rig) widenPorts(context.Context) error {
-	if r.defaultSysctls {
+	if !r.widePorts {
 		return nil
 	}
 	return errors.Join(

@@ -170,6 +170,10 @@ func (b *bench) judgeTraffic(c comparison) {
 		}
 		b.report.judge(c.title+": at least 0.9x the best peer", measured, over.value >= 0.9 && failed == 0)
 	}
+	if released, ok := c.find(b.paths, func(p path) bool { return p.role == lastRelease }); ok {
+		over := ratioOf(c.values(ours, c.rate), c.values(released, c.rate))
+		b.report.judge(c.title+": at least 0.9x the last release", over.String(), over.value >= 0.9)
+	}
 	alpha, ok := c.find(b.paths, func(p path) bool { return p.name == alphaName })
 	if !ok {
 		return

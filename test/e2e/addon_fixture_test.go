@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -25,7 +26,9 @@ import (
 )
 
 const (
-	addonName           = "localhost-nodeport-proxy"
+	addonName = "localhost-nodeport-proxy"
+	// addonReleased is the add-on of the last release, which hack/lib.sh builds from this repository's history.
+	addonReleased       = addonName + "-released"
 	addonMetricsAddress = "127.0.0.1:10349"
 	addonUDP            = "--feature-gates=" + udpGate + "=true"
 	// addonCheckout is the root of the checkout, from the suite's directory.
@@ -134,6 +137,17 @@ func (f *fixture) addonNew(ctx context.Context, more ...string) *addonPod {
 func (f *fixture) addonStart(ctx context.Context, more ...string) *addonPod {
 	GinkgoHelper()
 	return f.addonNew(ctx, more...).start().awaitReady(ctx)
+}
+
+// addonStartProgram is addonStart for any build of the add-on.
+func (f *fixture) addonStartProgram(ctx context.Context, program string, more ...string) *addonPod {
+	GinkgoHelper()
+	if _, err := exec.LookPath(program); err != nil {
+		skipLoudly(program + " is missing; run the suite through make, in a full clone")
+	}
+	p := f.addonNew(ctx, more...)
+	p.command.Path = program
+	return p.start().awaitReady(ctx)
 }
 
 func (p *addonPod) outsidePaths(args []string) []string {

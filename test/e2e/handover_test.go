@@ -65,11 +65,15 @@ var _ = describeModes("add-on's hand-over", []string{nftables}, func(mode string
 	var f *fixture
 	BeforeEach(func(ctx context.Context) { f = newFixture(ctx, mode, cluster.DualStack) })
 
-	It("goes unnoticed by every kind of client, 20 times over", func(ctx context.Context) {
+	// The programs take turns. Every fifth rollout also has a reset and a dial under way.
+	DescribeTable("goes unnoticed by every kind of client, 20 times over", func(ctx context.Context, programs []string) {
+		startPod := func(turn int) *addonPod {
+			return f.addonStartProgram(ctx, programs[turn%len(programs)], addonUDP, noDrain)
+		}
 		echoing, passive := f.addBackend(ctx, f.remote), f.addPod(ctx, f.remote)
 		listener, packets := passive.listen(), closeLater(must(passive.ListenPacket("udp", fmt.Sprint(":", backendPort))))
 		echo, s, empty := f.addServiceFor(ctx, echoing), f.addServiceFor(ctx, passive, alsoOver(v1.ProtocolUDP)), f.addService(ctx)
-		addon := f.addonStart(ctx, addonUDP, noDrain)
+		addon := startPod(0)
 
 		idle, bulk, stalled, halfClosed := f.connect(ctx, s, listener), f.connect(ctx, s, listener), f.connect(ctx, s, listener), f.connect(ctx, s, listener)
 		for _, st := range []stream{bulk, stalled} {
@@ -110,7 +114,7 @@ var _ = describeModes("add-on's hand-over", []string{nftables}, func(mode string
 			})
 
 		for rollout := range 20 {
-			next := f.addonStart(ctx, addonUDP, noDrain)
+			next := startPod(rollout + 1)
 			if rollout%5 != 0 {
 				addon = addon.handOverTo(ctx, next)
 				continue
@@ -138,6 +142,29 @@ var _ = describeModes("add-on's hand-over", []string{nftables}, func(mode string
 		Expect(checksum(io.LimitReader(stalled.client, 32*mebibyte))).To(Equal(must(checksum(noise(32 * mebibyte)))))
 		Eventually(f.metric(ctx, "handovers_total", "result=taken")).Should(BeEquivalentTo(1))
 		Expect(addon.Log()).NotTo(MatchRegexp(`(?m)^E\d`))
+	},
+		Entry("within this release", []string{addonName}),
+		Entry("up from the last release, and back to it", []string{addonReleased, addonName}),
+	)
+
+	It("keeps affinity through an upgrade from the last release, and a rollback to it", func(ctx context.Context) {
+		pods := []*backend{f.addBackend(ctx, f.remote), f.addBackend(ctx, f.remote)}
+		addon := f.addonStartProgram(ctx, addonReleased)
+		// Each Service's client is tied to another pod, so the hash cannot account for both.
+		var tied []*service
+		for _, pod := range pods {
+			s := f.addServiceFor(ctx, pod, sticky(3600))
+			f.expectAnswer(ctx, "tcp", pod, s.addr())
+			s.setEndpoints(ctx, pods[0].endpoint(), pods[1].endpoint())
+			tied = append(tied, s)
+		}
+		f.settle(ctx)
+		for _, program := range []string{addonName, addonReleased} {
+			addon = addon.handOverTo(ctx, f.addonStartProgram(ctx, program))
+			for i, s := range tied {
+				Expect(f.answers(ctx, "tcp", s.addr(), 3)).To(HaveEach(pods[i].Name))
+			}
+		}
 	})
 
 	It("gives the streams to a successor with other addresses and gates, which closes the ports that it does not want", func(ctx context.Context) {
