@@ -32,7 +32,7 @@ func (s *Server) Export(to *snapshot.Snapshot) {
 			Link:    snapshot.FromLink(f.link),
 			Source:  f.from,
 			Open:    f.socket != nil,
-			Failed:  f.failed,
+			Failed:  f.failed.Load(),
 			Replied: f.replied,
 			Lasted:  f.lastUsed.Sub(f.began),
 			Idle:    now.Sub(f.lastUsed),
@@ -59,7 +59,8 @@ func (s *Server) Import(flows []snapshot.Flow) {
 	// The flow that a client used last must end up as its current one.
 	slices.SortFunc(flows, func(a, b snapshot.Flow) int { return cmp.Compare(b.Idle, a.Idle) })
 	for _, from := range flows {
-		f := &flow{link: from.ToLink(), from: from.Source, failed: from.Failed, replied: from.Replied}
+		f := &flow{link: from.ToLink(), from: from.Source, replied: from.Replied}
+		f.failed.Store(from.Failed)
 		f.lastUsed = now.Add(-from.Idle)
 		f.began = f.lastUsed.Add(-from.Lasted)
 		f.port = cmp.Or(served[link.Link{Service: f.link.Service, Port: f.link.Port}], unserved)

@@ -4,6 +4,7 @@ import (
 	"container/list"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/utils/clock"
@@ -38,11 +39,12 @@ type flow struct {
 	link link.Link
 	from netip.AddrPort
 
-	// socket is nil while it has none.
-	socket *flowSocket
 	// failed is set when the endpoint has rejected a datagram. The client's next
 	// one looks for another endpoint.
-	failed          bool
+	failed atomic.Bool
+
+	// The Server's lock guards the fields below. socket is nil while the flow has none.
+	socket          *flowSocket
 	replied         bool
 	began, lastUsed time.Time
 	expiry          clock.Timer
@@ -68,17 +70,17 @@ func closeAll(detached []*flowSocket) {
 	}
 }
 
-// use returns a client's current flow, or nil, with its state. It counts as traffic.
-func (p *port) use(c client) (f *flow, socket *flowSocket, failed bool) {
+// use returns a client's current flow and its socket, either of which may be nil. It counts as traffic.
+func (p *port) use(c client) (f *flow, socket *flowSocket) {
 	p.server.mu.Lock()
 	defer p.server.mu.Unlock()
 	flows := p.flows[c]
 	if len(flows) == 0 {
-		return nil, nil, false
+		return nil, nil
 	}
 	f = flows[0]
 	p.server.touch(f)
-	return f, f.socket, f.failed
+	return f, f.socket
 }
 
 func (s *Server) noteReply(f *flow) {
@@ -86,12 +88,6 @@ func (s *Server) noteReply(f *flow) {
 	defer s.mu.Unlock()
 	f.replied = true
 	s.touch(f)
-}
-
-func (s *Server) setFailed(f *flow, failed bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	f.failed = failed
 }
 
 // add makes the flow with this source the client's current one, and gives it conn.
@@ -106,7 +102,7 @@ func (p *port) add(l link.Link, conn *sock.Conn, from netip.AddrPort) *flowSocke
 		f = &flow{port: p, link: l, from: from, began: now, lastUsed: now}
 		s.insert(f)
 	}
-	f.failed = false
+	f.failed.Store(false)
 	p.makeCurrent(f)
 	s.attach(f, socket)
 	s.touch(f)
@@ -115,7 +111,7 @@ func (p *port) add(l link.Link, conn *sock.Conn, from netip.AddrPort) *flowSocke
 
 func (s *Server) newSocket(conn *sock.Conn) *flowSocket {
 	socket := &flowSocket{}
-	socket.reader = s.newReader(conn, socket.fromEndpoint)
+	socket.init(&s.config, conn, socket.fromEndpoint)
 	return socket
 }
 

@@ -33,13 +33,12 @@ func (p *port) toEndpoint(l link.Link, payload []byte) {
 			observer.Dropped(NoFlow, 1)
 			return
 		}
-		err := socket.conn.Send(payload, netip.AddrPort{})
+		err := socket.send(payload)
 		if err == nil {
 			observer.Sent(link.ToEndpoint, len(payload))
 			return
 		}
-		// A socket is closed if its flow has just timed out, or made room for another.
-		mayHelp := errors.Is(err, net.ErrClosed) || isRejection(err)
+		mayHelp := errors.Is(err, errOutdated) || isRejection(err)
 		if try == 2 || !mayHelp {
 			observer.Dropped(SendFailed, 1)
 			return
@@ -53,6 +52,22 @@ func (p *port) toEndpoint(l link.Link, payload []byte) {
 			observer.Dropped(Rejected, 1)
 		}
 	}
+}
+
+// errOutdated says that a flow has failed, timed out or made room since it was looked up.
+var errOutdated = errors.New("the flow has changed")
+
+func (socket *flowSocket) send(payload []byte) error {
+	socket.receiving.Lock()
+	defer socket.receiving.Unlock()
+	if socket.flow.failed.Load() {
+		return errOutdated
+	}
+	err := socket.conn.Send(payload, netip.AddrPort{})
+	if errors.Is(err, net.ErrClosed) {
+		return errOutdated
+	}
+	return err
 }
 
 func (socket *flowSocket) fromEndpoint(datagram *sock.Datagram, err error) {
@@ -81,7 +96,7 @@ func (socket *flowSocket) fromEndpoint(datagram *sock.Datagram, err error) {
 
 // isRejection reports whether a flow's error says that its endpoint cannot be reached.
 func isRejection(err error) bool {
-	return !sock.IsLocal(err) && !errors.Is(err, unix.EMSGSIZE) && !errors.Is(err, net.ErrClosed)
+	return !sock.IsLocal(err) && !errors.Is(err, unix.EMSGSIZE) && !errors.Is(err, errOutdated)
 }
 
 // noteRejection holds err against the endpoint, and has the client's next datagram look for another.
@@ -89,7 +104,7 @@ func (p *port) noteRejection(f *flow, err error) {
 	now := p.config.Clock.Now()
 	p.pool.Fail(f.link.Endpoint, now)
 	p.pool.Unstick(f.link.Client.Addr(), f.link.Endpoint)
-	p.server.setFailed(f, true)
+	f.failed.Store(true)
 	p.config.Observer.EndpointFailed(f.link, err)
 	if p.pool.Working() == 0 {
 		p.pool.GiveUp(err, now)

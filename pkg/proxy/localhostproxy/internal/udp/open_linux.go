@@ -25,8 +25,8 @@ var errNoSource = fmt.Errorf("too many source ports are kept for late replies to
 // socketFor returns that of a client's flow, which it makes or moves if need be.
 // It returns nil if there can be none.
 func (p *port) socketFor(l link.Link) *flowSocket {
-	current, socket, failed := p.use(clientOf(l))
-	if current != nil && !failed && p.pool.Keeps(current.link.Endpoint) {
+	current, socket := p.use(clientOf(l))
+	if current != nil && !current.failed.Load() && p.pool.Keeps(current.link.Endpoint) {
 		if socket != nil {
 			return socket
 		}
@@ -35,7 +35,7 @@ func (p *port) socketFor(l link.Link) *flowSocket {
 	endpoint := p.pick(l, nil)
 	if socket != nil && endpoint == current.link.Endpoint {
 		// There is no better one.
-		p.server.setFailed(current, false)
+		current.failed.Store(false)
 		return socket
 	}
 	if socket != nil {

@@ -25,17 +25,20 @@ type reader struct {
 	// handle gets each datagram, or nil and the error that came in its place.
 	handle func(*sock.Datagram, error)
 	stop   func()
+	// receiving is held from a read until its error has been handled. The kernel reports that only once.
+	receiving sync.Mutex
 
 	// drops is the kernel's count of the datagrams that did not fit the queue, as of dropsRead.
 	drops     uint32
 	dropsRead time.Time
 }
 
-func (s *Server) newReader(conn *sock.Conn, handle func(*sock.Datagram, error)) reader {
-	r := reader{conn: conn, config: &s.config, handle: handle, stop: func() {}, dropsRead: s.config.Clock.Now()}
+func (r *reader) init(config *Config, conn *sock.Conn, handle func(*sock.Datagram, error)) {
+	r.config, r.conn, r.handle = config, conn, handle
+	r.stop = func() {}
 	// What the socket dropped earlier has been counted, or was never ours to pass on.
 	r.drops, _ = conn.Drops()
-	return r
+	r.dropsRead = config.Clock.Now()
 }
 
 func (r *reader) start() {
@@ -57,18 +60,26 @@ func (r *reader) readQueued(limit int) (count int) {
 	datagram := datagrams.Get().(*sock.Datagram)
 	defer datagrams.Put(datagram)
 	for ; count < limit; count++ {
-		err := r.conn.Receive(datagram)
+		err := r.receive(datagram)
 		if sock.WouldBlock(err) {
 			break
 		}
-		if err != nil {
-			r.handle(nil, err)
-		} else {
+		if err == nil {
 			r.handle(datagram, nil)
 		}
 	}
 	r.countDrops(count)
 	return count
+}
+
+func (r *reader) receive(datagram *sock.Datagram) error {
+	r.receiving.Lock()
+	defer r.receiving.Unlock()
+	err := r.conn.Receive(datagram)
+	if err != nil && !sock.WouldBlock(err) {
+		r.handle(nil, err)
+	}
+	return err
 }
 
 // countDrops reads the count after a burst, which is when it moves, and otherwise

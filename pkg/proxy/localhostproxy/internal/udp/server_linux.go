@@ -110,7 +110,7 @@ func New(config Config) *Server {
 // Serve leads a port's clients to endpoints, until Withdraw.
 func (s *Server) Serve(bound *sock.Port, endpoints *pool.Pool) {
 	p := &port{server: s, addr: bound.Address, pool: endpoints, flows: map[client][]*flow{}}
-	p.reader = s.newReader(bound.Conn, p.fromClient)
+	p.init(&s.config, bound.Conn, p.fromClient)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.ports[bound] = p
