@@ -56,6 +56,7 @@ func run(ctx context.Context, opts *options) error {
 		a.logger.Info("Some entries of --nodeport-addresses select no loopback address, and are left to kube-proxy", "entries", opts.unserved)
 	}
 	raiseCapabilities()
+	localhosthook.FitMemory(a.logger)
 	err := publish.CheckPrivilege(opts.published)
 	if err != nil {
 		return err

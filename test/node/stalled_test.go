@@ -5,6 +5,7 @@ package node
 import (
 	"context"
 	"fmt"
+	"os/exec"
 	"strconv"
 
 	"github.com/google/go-containerregistry/pkg/name"
@@ -14,8 +15,8 @@ import (
 )
 
 func stalledSpecs() {
-	It("holds 100 stalled downloads within 4 MiB each, restarts nothing, and still serves a pull", func(ctx context.Context) {
-		const downloads = 100
+	It("holds ten stalled downloads within 4 MiB each, restarts nothing, and still serves a pull", func(ctx context.Context) {
+		const downloads = 10
 		layer := must(imageOf("registry").Layers())[0]
 		Expect(must(layer.Size())).To(BeNumerically(">", 16<<20))
 		Expect(remote.WriteLayer(must(name.NewRepository(registryAtNodeIP+"/large", name.Insecure)), layer, remote.WithContext(ctx))).To(Succeed())
@@ -38,7 +39,7 @@ func stalledSpecs() {
 		held := 0
 		Eventually(func(g Gomega) {
 			before := held
-			held = must(strconv.Atoi(onNode(ctx, "sleep 3; awk '$1 == \"sock\" { print $2 }' "+cgroup+"/memory.stat")))
+			held = socketMemory(ctx, cgroup)
 			g.Expect(held).To(Equal(before))
 			// If it stays under 1 MiB, the guest's small rmem_max has narrowed the window.
 			g.Expect(held / downloads).To(BeNumerically(">", 1<<20))
@@ -49,4 +50,55 @@ func stalledSpecs() {
 		Expect(onNode(ctx, "pidof wget | wc -w")).To(Equal(fmt.Sprint(downloads)))
 		Expect(addonPods(ctx)).To(ConsistOf(pod))
 	})
+
+	DescribeTable("stays within its memory limit, cuts nothing, and still serves a pull, beside 2,000 stalled", func(ctx context.Context, direction string) {
+		const streams, limit = 2000, 512 << 20
+		pod := onlyPod(ctx)
+		_, cgroup := addonProcess(ctx)
+		Expect(onNode(ctx, "cat "+cgroup+"/memory.max /proc/sys/net/core/rmem_max")).To(Equal(fmt.Sprint(limit, "\n212992")))
+		Expect(testCluster.Apply(ctx, fmt.Appendf(nil, greedyManifest, direction))).To(Succeed())
+		DeferCleanup(here, "kubectl delete service greedy-"+direction)
+
+		// Otherwise the guest's own limit on TCP's memory would be reached before the pod's.
+		DeferCleanup(onNode, "killall staller || true; cat /run/tcp_mem >/proc/sys/net/ipv4/tcp_mem")
+		onNode(ctx, fmt.Sprintf(`cd /proc/sys/net/ipv4; cat tcp_mem >/run/tcp_mem; echo 1000000 1000000 1000000 >tcp_mem
+			cp %[1]s /run/staller; ulimit -n 8192
+			nsenter -t $(pidof docker-registry) -n /run/staller serve 5001 >/dev/null 2>&1 &
+			until echo p | timeout 2 nc 127.0.0.1 31998 | grep -q p; do sleep 1; done
+			/run/staller %[2]s 127.0.0.1:31998 %[3]d >/run/staller.log 2>&1 &`, inGuest(must(exec.LookPath("staller"))), direction, streams))
+		Eventually(onNode).WithArguments(ctx, "sleep 2; cat /run/staller.log").ShouldNot(BeEmpty())
+
+		held := 0
+		Eventually(func(g Gomega) {
+			before := held
+			held = socketMemory(ctx, cgroup)
+			g.Expect(held).To(BeNumerically("~", before, 1<<20))
+		}).Should(Succeed())
+		GinkgoWriter.Printf("The streams hold %d MiB of socket buffers\n", held>>20)
+		Expect(held).To(And(BeNumerically(">", streams*32<<10), BeNumerically("<=", limit/2)))
+		expectPull(ctx)
+		Expect(onNode(ctx, "cat /run/staller.log")).To(Equal("stalled"))
+		Expect(onNode(ctx, "grep '^max ' "+cgroup+"/memory.events")).To(Equal("max 0"))
+		Expect(here(ctx, "kubectl -n kube-system logs "+pod.Name)).To(MatchRegexp("small buffers.*default/greedy-" + direction))
+		Expect(addonPods(ctx)).To(ConsistOf(pod))
+	}, Entry("downloads", "download"), Entry("pushes", "push"))
+}
+
+// greedyManifest takes the end of the Service's name. It leads to another port of the registry's pod.
+const greedyManifest = `
+apiVersion: v1
+kind: Service
+metadata:
+  name: greedy-%s
+spec:
+  type: NodePort
+  selector: {app: registry}
+  ports:
+  - {port: 5001, nodePort: 31998}
+`
+
+// socketMemory waits a moment, and returns what the kernel then charges a cgroup for its sockets.
+func socketMemory(ctx context.Context, cgroup string) int {
+	GinkgoHelper()
+	return must(strconv.Atoi(onNode(ctx, "sleep 3; awk '$1 == \"sock\" { print $2 }' "+cgroup+"/memory.stat")))
 }

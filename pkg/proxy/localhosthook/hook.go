@@ -57,6 +57,7 @@ func NewSet(logger klog.Logger, config *kubeproxyconfig.KubeProxyConfiguration, 
 		logger.Info("Two feature gates ask for localhost NodePorts; only one of them is used", "used", Gate, "ignored", alpha)
 	}
 	warnOfRouteLocalnet(logger, utilsysctl.New())
+	FitMemory(logger)
 	return &Set{config: config.DeepCopy(), udp: enabled(UDPGate), proxies: Proxies{}}
 }
 

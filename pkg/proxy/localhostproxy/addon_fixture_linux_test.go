@@ -10,6 +10,8 @@ import (
 type addonFixture struct {
 	*fixture
 	addon *Addon
+	// stale is set if it takes over with a view that may be out of date.
+	stale bool
 }
 
 func (f *addonFixture) asAddon(s *settings) {

@@ -28,7 +28,7 @@ func NewAddon(ctx context.Context, config Config, changed func()) (*Addon, error
 	if changed != nil {
 		p.changed = changed
 	}
-	return extend(p, ports.DefaultOptions())
+	return extend(p, ports.DefaultOptions(streamMemory))
 }
 
 // extend starts a Proxy's data path, with the add-on's parts in it.

@@ -32,9 +32,9 @@ func TestHalfCloseStillDeliversALateReply(t *testing.T) {
 	})
 }
 
-// slowClient arranges for 1 MiB to leave the endpoint but not to reach a client
+// slowClient arranges for 512 KiB to leave the endpoint but not to reach a client
 // that is not reading. It waits either in the proxy's socket to the client or,
-// if that is narrow, in its socket from the endpoint. It needs withNodesBuffers.
+// if that is narrow, in its socket from the endpoint.
 func (f *fixture) slowClient(narrow bool) (client, server *net.TCPConn, body []byte) {
 	sysctl(f.t, "net.ipv4.tcp_rmem", "4096 4194304 4194304")
 	if narrow {
@@ -42,9 +42,9 @@ func (f *fixture) slowClient(narrow bool) (client, server *net.TCPConn, body []b
 	} else {
 		sysctl(f.t, "net.ipv4.tcp_wmem", "4096 4194304 4194304")
 	}
-	f.setClientBuffer(128 << 10)
+	f.setClientBuffer(64 << 10)
 	client, server = f.pair()
-	body = randomBytes(1 << 20)
+	body = randomBytes(512 << 10)
 	send(f.t, server, body)
 	awaitAcknowledged(f.t, server)
 	return client, server, body
@@ -73,7 +73,7 @@ func wantBytesSlowly(t *testing.T, c net.Conn, want []byte) {
 }
 
 func TestCleanCloseLosesNoByteAfterTheProxyHasLetGo(t *testing.T) {
-	f := start(t, withNodesBuffers)
+	f := start(t)
 	client, server, body := f.slowClient(false)
 	check(t, errors.Join(client.CloseWrite(), server.CloseWrite()))
 	f.wantMetric("active_connections", 0)
@@ -83,7 +83,7 @@ func TestCleanCloseLosesNoByteAfterTheProxyHasLetGo(t *testing.T) {
 
 func TestCleanCloseLosesNoByteToALaterReset(t *testing.T) {
 	withEitherBuffer(t, func(t *testing.T, narrow bool) {
-		f := start(t, withNodesBuffers, func(s *settings) { s.Relay.ResetGrace = time.Millisecond })
+		f := start(t, func(s *settings) { s.Relay.ResetGrace = time.Millisecond })
 		client, server, body := f.slowClient(narrow)
 		closeAndProvoke(t, client, server)
 		wantBytesSlowly(t, client, body)
@@ -94,7 +94,7 @@ func TestCleanCloseLosesNoByteToALaterReset(t *testing.T) {
 
 func TestReaderThatStallsAfterACleanCloseIsLetGo(t *testing.T) {
 	withEitherBuffer(t, func(t *testing.T, narrow bool) {
-		f := start(t, withNodesBuffers, func(s *settings) { s.Relay.StallTimeout, s.Relay.ResetGrace = 50*time.Millisecond, never })
+		f := start(t, func(s *settings) { s.Relay.StallTimeout, s.Relay.ResetGrace = 50*time.Millisecond, never })
 		client, server, body := f.slowClient(narrow)
 		closeAndProvoke(t, client, server)
 		f.wantMetric("active_connections", 0)
@@ -200,7 +200,7 @@ func TestAnswerArrivesFromAnEndpointThatResetsBeforeTheDialIsNoticed(t *testing.
 
 func TestBytesBeforeAResetReachASlowReader(t *testing.T) {
 	withEitherBuffer(t, func(t *testing.T, narrow bool) {
-		f := start(t, withNodesBuffers, func(s *settings) { s.Relay.ResetGrace = never })
+		f := start(t, func(s *settings) { s.Relay.ResetGrace = never })
 		client, server, body := f.slowClient(narrow)
 		abort(t, server)
 		wantBytesSlowly(t, client, body)
@@ -210,7 +210,7 @@ func TestBytesBeforeAResetReachASlowReader(t *testing.T) {
 
 func TestResetWaitsOnlySoLongForAReader(t *testing.T) {
 	withEitherBuffer(t, func(t *testing.T, narrow bool) {
-		f := start(t, withNodesBuffers, func(s *settings) { s.Relay.ResetGrace = 20 * time.Millisecond })
+		f := start(t, func(s *settings) { s.Relay.ResetGrace = 20 * time.Millisecond })
 		client, server, _ := f.slowClient(narrow)
 		abort(t, server)
 		f.wantMetric("active_connections", 0)
@@ -220,7 +220,7 @@ func TestResetWaitsOnlySoLongForAReader(t *testing.T) {
 }
 
 func TestResetWaitsForNobodyOnceTheReaderHasGoneToo(t *testing.T) {
-	f := start(t, withNodesBuffers, func(s *settings) { s.Relay.ResetGrace = never })
+	f := start(t, func(s *settings) { s.Relay.ResetGrace = never })
 	client, server, _ := f.slowClient(true)
 	abort(t, server)
 	abort(t, client)

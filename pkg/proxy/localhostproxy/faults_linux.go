@@ -15,6 +15,8 @@ type faultKind uint8
 
 const (
 	atLimit faultKind = iota
+	heldBack
+	outOfMemory
 	nodeShortage
 	acceptFailing
 	allFailing

@@ -24,7 +24,6 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/ports"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/relay"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
 const patience, never = nettest.Patience, nettest.Never
@@ -80,11 +79,6 @@ func shuffled(s *settings) { s.shuffled = true }
 
 func withUDP(s *settings) { s.Config.UDP = true }
 
-// withNodesBuffers lets a test size the proxy's buffers through sysctls.
-func withNodesBuffers(s *settings) {
-	s.ClientBuffers, s.Relay.Buffers = sock.Buffers{}, sock.Buffers{}
-}
-
 // withoutParallelDials keeps a stalled machine from making an endpoint look silent.
 func withoutParallelDials(s *settings) { s.Dial.ParallelDelay, s.Dial.Timeout = never, never }
 
@@ -110,6 +104,9 @@ func start(t testing.TB, options ...option) *fixture {
 				t.Errorf("descriptor %d, %s, is still open", fd, file)
 			}
 		}
+		if used, _ := streamMemory.Use(); used != 0 {
+			t.Errorf("%d bytes of the streams' memory are in use after the shutdown", used)
+		}
 		for series, value := range gather(t) {
 			name, _, _ := strings.Cut(series, " ")
 			if value != 0 && (name == "listeners" || name == "active_connections" || name == "unserved_ports") {
@@ -129,7 +126,7 @@ func startAnother(t testing.TB, options ...option) *fixture {
 		recorder: &events.FakeRecorder{Events: make(chan string, 1000)},
 		baseline: gather(t),
 	}
-	s := settings{Config: Config{NodeName: thisNode, Recorder: f.recorder}, Options: ports.DefaultOptions(), startPath: (*Proxy).startTable}
+	s := settings{Config: Config{NodeName: thisNode, Recorder: f.recorder}, Options: ports.DefaultOptions(streamMemory), startPath: (*Proxy).startTable}
 	s.Clock = &f.clock
 	inFamily(v1.IPv4Protocol)(&s)
 	for _, option := range options {

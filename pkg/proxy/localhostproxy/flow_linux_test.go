@@ -28,7 +28,7 @@ func TestLateReplyArrivesAndOneShotClientsStayUnderTheCap(t *testing.T) {
 
 		f.sendOneShots(addr, p, 20000)
 		flows := len(descriptors(t)) - before
-		if flows > ports.DefaultOptions().UDP.MaxFlows {
+		if flows > ports.DefaultOptions(streamMemory).UDP.MaxFlows {
 			t.Errorf("flows hold %d descriptors, more than the cap", flows)
 		}
 		f.wantMetric("active_connections protocol=UDP", flows)

@@ -114,49 +114,6 @@ func TestQueuedClientNeverReachesThePortsNextService(t *testing.T) {
 	})
 }
 
-func TestStalledStreamHoldsFourMebibytesAtMost(t *testing.T) {
-	for name, sysctls := range map[string]map[string]string{
-		"buffers that grow":       {"net.ipv4.tcp_rmem": "4096 131072 33554432", "net.ipv4.tcp_wmem": "4096 16384 33554432"},
-		"buffers that start huge": {"net.ipv4.tcp_rmem": "4096 16777216 16777216", "net.ipv4.tcp_wmem": "4096 16777216 16777216"},
-		"tcp_notsent_lowat":       {"net.ipv4.tcp_rmem": "4096 8388608 33554432", "net.ipv4.tcp_notsent_lowat": "16384"},
-	} {
-		t.Run(name, func(t *testing.T) {
-			for name, value := range sysctls {
-				sysctl(t, name, value)
-			}
-			f := start(t)
-			client, server := f.pair()
-			chunk, heap := make([]byte, 1<<20), liveHeap()
-			for _, end := range []net.Conn{client, server} {
-				f.background(func() {
-					for err := error(nil); err == nil; {
-						_, err = end.Write(chunk)
-					}
-				})
-			}
-			for _, end := range []net.Conn{client, server} {
-				_, err := io.CopyN(io.Discard, end, 64<<20)
-				check(t, err)
-			}
-			wantIdle(t)
-
-			held := liveHeap() - heap
-			allowed := 0
-			for _, fd := range []int{otherEnd(t, client), otherEnd(t, server)} {
-				for queue, buffer := range map[uint]int{unix.SIOCINQ: unix.SO_RCVBUF, unix.SIOCOUTQ: unix.SO_SNDBUF} {
-					bytes, queueErr := unix.IoctlGetUint32(fd, queue)
-					size, bufferErr := unix.GetsockoptInt(fd, unix.SOL_SOCKET, buffer)
-					check(t, errors.Join(queueErr, bufferErr))
-					held, allowed = held+int(bytes), allowed+size
-				}
-			}
-			if held > 4<<20 || allowed > 4<<20 {
-				t.Errorf("the stream holds %d KiB, and the kernel may charge %d KiB for its sockets", held>>10, allowed>>10)
-			}
-		})
-	}
-}
-
 // closeFirst makes n connections that the client closes first, and returns from how
 // many ports the pod saw them come.
 func (f *fixture) closeFirst(n int) (ports int) {

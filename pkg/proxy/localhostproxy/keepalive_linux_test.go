@@ -65,7 +65,7 @@ func TestShortConnectionIsSparedTheOptionsOfALongOne(t *testing.T) {
 
 func TestIdleConnectionSurvivesLostProbes(t *testing.T) {
 	alone(t, func() {
-		f := start(t, probingEverySecond(ports.DefaultOptions().Relay.KeepAlive.Probes))
+		f := start(t, probingEverySecond(ports.DefaultOptions(streamMemory).Relay.KeepAlive.Probes))
 		client, server := f.pair()
 		nettest.Mute(t, client)
 		nettest.Mute(t, server)

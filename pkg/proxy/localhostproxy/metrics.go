@@ -86,6 +86,26 @@ var (
 var registerMetrics = sync.OnceFunc(func() {
 	legacyregistry.MustRegister(listeners, listenerFailures, unservedPorts, connections, activeConnections,
 		relayedBytes, dialFailures, dialDuration, droppedDatagrams, evictedFlows, syncDuration)
+	legacyregistry.RawMustRegister(
+		metrics.NewGaugeFunc(&metrics.GaugeOpts{
+			Subsystem:      subsystem,
+			Name:           "localhost_nodeport_stream_memory_bytes",
+			Help:           "Memory that TCP streams hold or have been allowed, the kernel's buffers included",
+			StabilityLevel: metrics.ALPHA,
+		}, func() float64 {
+			used, _ := streamMemory.Use()
+			return float64(used)
+		}),
+		metrics.NewGaugeFunc(&metrics.GaugeOpts{
+			Subsystem:      subsystem,
+			Name:           "localhost_nodeport_stream_memory_limit_bytes",
+			Help:           "Memory that all TCP streams together may hold",
+			StabilityLevel: metrics.ALPHA,
+		}, func() float64 {
+			_, limit := streamMemory.Use()
+			return float64(limit)
+		}),
+	)
 })
 
 // These are the reasons for which a port is not served.

@@ -75,6 +75,8 @@ func TestEveryMetricShowsFromTheFirstSyncAndNamesNoService(t *testing.T) {
 		"dial_duration_seconds":            "ip_family protocol",
 		"dropped_datagrams_total":          "ip_family protocol reason",
 		"evicted_flows_total":              "ip_family protocol",
+		"stream_memory_bytes":              "",
+		"stream_memory_limit_bytes":        "",
 		"sync_duration_seconds":            "ip_family",
 	}, labels)
 }

@@ -26,7 +26,7 @@ func TestBulkStreamsArriveIntact(t *testing.T) {
 			for name, value := range sysctls {
 				sysctl(t, name, value)
 			}
-			f := start(t, withNodesBuffers)
+			f := start(t)
 			// The streams share one pipe, and no two carry the same bytes.
 			var ends []*net.TCPConn
 			for range 2 {
@@ -49,7 +49,7 @@ func TestBulkStreamsArriveIntact(t *testing.T) {
 }
 
 func TestBytesThatDoNotFitSurviveOtherConnectionsTraffic(t *testing.T) {
-	f := start(t, withNodesBuffers)
+	f := start(t)
 	otherClient, otherServer := f.pair()
 	sysctl(t, "net.ipv4.tcp_wmem", "4096 4096 4096")
 	f.setClientBuffer(4096)
@@ -68,7 +68,7 @@ func TestBytesThatDoNotFitSurviveOtherConnectionsTraffic(t *testing.T) {
 func TestStalledReadersHoldLittleAndBlockNobody(t *testing.T) {
 	sysctl(t, "net.ipv4.tcp_wmem", "4096 16384 262144")
 	sysctl(t, "net.ipv4.tcp_rmem", "4096 131072 262144")
-	f := start(t, withNodesBuffers)
+	f := start(t)
 	data := randomBytes(4 << 20)
 	var clients, servers [20]*net.TCPConn
 	for i := range clients {

@@ -5,6 +5,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
+
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/component-base/metrics"
@@ -141,6 +143,9 @@ func (r *trafficReporter) TurnedAway(l link.Link, err error) {
 	case sock.IsOverLimit(err):
 		r.overLimit.Inc()
 		r.reportLimit(l.Service, err)
+	case errors.Is(err, share.ErrMemoryLimit):
+		r.overLimit.Inc()
+		r.reportMemoryLimit(l.Service, err)
 	case sock.IsLocal(err):
 		r.localError.Inc()
 		r.reportShortage(l.Service, err)
@@ -170,8 +175,22 @@ func (r *trafficReporter) reportLimit(service link.Service, err error) {
 func (r *trafficReporter) Crowded(service link.Service, port netip.AddrPort) {
 	if logger, due := r.loggerFor(atLimit, service); due {
 		logger.Error(nil, "Leaving a Service's localhost clients in the accept queue, because those that wait for its pods "+
-			"have its share of the open files; check that its pods answer, or raise the limit (RLIMIT_NOFILE)",
+			"have its share of the open files (RLIMIT_NOFILE) or of the memory; check that its pods answer",
 			"socket", r.socket(port), "openFilesLimit", sock.OpenFilesLimit())
+	}
+}
+
+func (r *trafficReporter) HeldBack(service link.Service) {
+	if logger, due := r.loggerFor(heldBack, service); due {
+		logger.Error(nil, "Giving a Service's localhost streams small buffers, because stalled ones hold its share of the memory; "+
+			"check that its clients and pods read, or raise the memory limit")
+	}
+}
+
+func (r *trafficReporter) reportMemoryLimit(service link.Service, err error) {
+	if logger, due := r.loggerFor(outOfMemory, service); due {
+		logger.Error(err, "Turning a Service's localhost clients away at its share of the memory; "+
+			"check that its clients and pods read, or raise the memory limit")
 	}
 }
 

@@ -7,7 +7,7 @@ import (
 )
 
 func (p *Proxy) startDataPath() error {
-	_, err := p.startTable(ports.DefaultOptions())
+	_, err := p.startTable(ports.DefaultOptions(streamMemory))
 	return err
 }
 

@@ -187,8 +187,11 @@ func (c *Client) countDescriptors() {
 }
 
 func (c *Client) setDescriptors(count int) {
-	if count != c.descriptors {
-		c.dialer.Descriptors.Add(c.link.Service, share.Amount{Waiting: count - c.descriptors})
-		c.descriptors = count
+	change := count - c.descriptors
+	if change == 0 {
+		return
 	}
+	c.descriptors = count
+	c.dialer.Memory.Add(c.link.Service, change*waitingMemory)
+	c.dialer.Descriptors.Add(c.link.Service, share.Amount{Waiting: change})
 }

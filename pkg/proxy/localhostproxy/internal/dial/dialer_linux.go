@@ -1,7 +1,6 @@
 package dial
 
 import (
-	"errors"
 	"net/netip"
 	"time"
 
@@ -32,21 +31,32 @@ type Dialer struct {
 	Clock    clock.Clock
 	Observer Observer
 	Filter   link.Filter
-	// Buffers bound those of each new socket.
-	Buffers sock.Buffers
-	// Descriptors is told of those that each client holds while it waits.
+	// These two are told of what each client holds while it waits.
 	Descriptors *share.Ledger
+	Memory      *share.Budget
 	// IsOwn is true of our own ports. One client sent there would use up every descriptor.
 	IsOwn func(link.Socket) bool
 
 	sources sources
 }
 
+const (
+	// maxWaiting bounds one Service port's descriptors for waiting clients, where those and memory are plentiful.
+	maxWaiting = 16384
+	// waitingMemory is charged for each of those. A client has two or more, and may fill its socket's buffer.
+	waitingMemory = sock.QuietBuffer / 2
+)
+
+// Crowded returns nil if a Service port may have one more client or dial waiting, given how many
+// descriptors are free. Otherwise the channel is closed when it has fewer.
+func (d *Dialer) Crowded(service link.Service, free int) <-chan struct{} {
+	fitInMemory := d.Memory.Spare(service) / 4 / waitingMemory
+	return d.Descriptors.Crowded(service, free, min(fitInMemory, maxWaiting))
+}
+
 // connect starts a dial to the endpoint of l, and returns the socket and its source.
 func (d *Dialer) connect(l link.Link) (*sock.Conn, netip.AddrPort, error) {
-	prepare := func(fd int) error {
-		return errors.Join(d.Buffers.SetIfExceeded(fd), d.Filter.PrepareDial(l, fd))
-	}
+	prepare := func(fd int) error { return d.Filter.PrepareDial(l, fd) }
 	from := d.sources.take(l.Endpoint)
 	conn, source, err := sock.StartConnect(from, l.Endpoint, prepare)
 	if err != nil && from.IsValid() {

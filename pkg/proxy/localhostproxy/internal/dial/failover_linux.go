@@ -147,7 +147,7 @@ func (c *Client) isFull() bool {
 	if len(c.dials) == 0 {
 		return false
 	}
-	return len(c.dials) >= maxDials || c.dialer.Descriptors.Crowded(c.link.Service, sock.FreeFrom(c.conn.FD)) != nil
+	return len(c.dials) >= maxDials || c.dialer.Crowded(c.link.Service, sock.FreeFrom(c.conn.FD)) != nil
 }
 
 func (c *Client) abandonOldest() {

@@ -85,6 +85,14 @@ func (t *Table) Import(s *snapshot.Snapshot) {
 	t.udp.Import(s.Flows)
 }
 
+// Agrees reports whether the plan has a port do what it did in the process that it comes from.
+func (t *Table) Agrees(inherited snapshot.Port) bool {
+	t.changing.Lock()
+	defer t.changing.Unlock()
+	p := t.ports[link.Socket{Address: inherited.Address, Protocol: inherited.Protocol}]
+	return p != nil && p.Service == link.Service(inherited.Service) && p.target.HasEndpoints != inherited.Refusing
+}
+
 // inherit gives a port its socket, in the state that the plan asks for.
 func (t *Table) inherit(inherited snapshot.Port) {
 	p := t.ports[link.Socket{Address: inherited.Address, Protocol: inherited.Protocol}]
@@ -95,7 +103,7 @@ func (t *Table) inherit(inherited snapshot.Port) {
 	if p.Service == link.Service(inherited.Service) {
 		p.target.Pool.ImportPins(inherited.Pins, t.options.Clock.Now())
 	}
-	bound, err := sock.InheritPort(inherited.FD, p.Socket, t.portOptions())
+	bound, err := sock.InheritPort(inherited.FD, p.Socket, t.options.Filter)
 	if err != nil {
 		t.fail(p, err)
 		return

@@ -3,6 +3,8 @@ package ports
 import (
 	"time"
 
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
+
 	"k8s.io/utils/clock"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/dial"
@@ -18,21 +20,17 @@ type Options struct {
 	Filter link.Filter
 	// BindGrace is how long a port may fail to bind before it is overdue.
 	BindGrace time.Duration
-	// ClientBuffers are those of each TCP client's socket.
-	ClientBuffers sock.Buffers
-	Dial          dial.Options
-	Relay         relay.Options
-	UDP           udp.Options
+	Dial      dial.Options
+	Relay     relay.Options
+	UDP       udp.Options
 }
 
-// DefaultOptions returns those that the proxy runs with.
-func DefaultOptions() Options {
+// DefaultOptions returns those that the proxy runs with, given the memory for its streams.
+func DefaultOptions(memory *share.Budget) Options {
 	return Options{
 		Clock:     clock.RealClock{},
 		Filter:    link.AdmitAll{},
 		BindGrace: 3 * time.Second,
-		// With the relay's, these come to 3.25 MiB.
-		ClientBuffers: sock.Buffers{Receive: 512 << 10, Send: 768 << 10},
 		Dial: dial.Options{
 			ParallelDelay: 250 * time.Millisecond,
 			// This covers a lost SYN.
@@ -46,8 +44,7 @@ func DefaultOptions() Options {
 			// The probes span 930 s, and the kernel retransmits for 925 s by default. So an idle
 			// connection outlasts any outage that a busy one does.
 			KeepAlive: sock.KeepAlive{Idle: 30 * time.Second, Interval: 15 * time.Second, Probes: 63},
-			// The receive buffer is the window of a download from a far pod.
-			Buffers: sock.Buffers{Receive: 1536 << 10, Send: 512 << 10},
+			Memory:    memory,
 		},
 		UDP: udp.Options{
 			Timeouts: udp.ConntrackTimeouts,

@@ -101,12 +101,8 @@ func (t *Table) remove(p *port) {
 	t.mu.Unlock()
 }
 
-func (t *Table) portOptions() sock.PortOptions {
-	return sock.PortOptions{Buffers: t.options.ClientBuffers, Filter: t.options.Filter}
-}
-
 func (t *Table) bind(p *port) {
-	bound, err := sock.Bind(p.Socket, t.portOptions())
+	bound, err := sock.Bind(p.Socket, t.options.Filter)
 	if err != nil {
 		t.fail(p, err)
 		return

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
+
 	"go.uber.org/goleak"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
@@ -48,6 +50,7 @@ func (unobserved) AllFailing(link.Link, error)          {}
 func (unobserved) TurnedAway(link.Link, error)          {}
 func (unobserved) Connected(link.Link, time.Duration)   {}
 func (unobserved) Opened(link.Link)                     {}
+func (unobserved) HeldBack(link.Service)                {}
 func (unobserved) Evicted()                             {}
 func (unobserved) Sent(link.Direction, int)             {}
 func (unobserved) Dropped(udp.Drop, int)                {}
@@ -56,7 +59,7 @@ func (unobserved) Crowded(link.Service, netip.AddrPort) {}
 
 func start(t *testing.T) *fixture {
 	nettest.RequireNamespace(t)
-	f, options := &fixture{t: t, told: make(chan string, 100)}, DefaultOptions()
+	f, options := &fixture{t: t, told: make(chan string, 100)}, DefaultOptions(share.NewBudget(1<<30))
 	options.BindGrace, options.Clock = time.Hour, &f.clock
 	var err error
 	f.Table, err = New(options, Observers{Ports: f, TCP: unobserved{}, UDP: unobserved{}})

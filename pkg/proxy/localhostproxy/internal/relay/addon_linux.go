@@ -1,6 +1,7 @@
 package relay
 
 import (
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
@@ -31,13 +32,14 @@ func (s *side) export() snapshot.Side {
 
 // Relinquish closes the descriptors of an exported connection, and tells neither peer.
 func (c *Conn) Relinquish() {
+	c.releaseWindows()
 	c.client.Close()
 	c.endpoint.Close()
 }
 
 // Import takes over the sockets of a connection that another process has exported.
-func (r *Relay) Import(client, endpoint snapshot.Side) *Conn {
-	c := r.Join(sock.FromFD(client.FD), sock.FromFD(endpoint.FD), nil)
+func (r *Relay) Import(service link.Service, client, endpoint snapshot.Side) *Conn {
+	c := r.Join(service, sock.FromFD(client.FD), sock.FromFD(endpoint.FD), nil)
 	c.client.restore(client)
 	c.endpoint.restore(endpoint)
 	return c

@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
 )
@@ -22,6 +23,6 @@ func TestConnectionThatIsHandedOverEndsAsADirectOneDoes(t *testing.T) {
 		f.conn.Relinquish()
 		s, err := snapshot.Decode(data, descriptors)
 		nettest.Check(t, err)
-		return f.Import(s.Conns[0].ClientSide, s.Conns[0].EndpointSide)
+		return f.Import(link.Service{}, s.Conns[0].ClientSide, s.Conns[0].EndpointSide)
 	})
 }

@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
+
 	"golang.org/x/sys/unix"
 	"k8s.io/utils/clock"
 
@@ -25,13 +27,15 @@ type Options struct {
 	// GoneTimeout is how long an endpoint that has left its Service may be silent.
 	GoneTimeout time.Duration
 	KeepAlive   sock.KeepAlive
-	// Buffers are for the endpoint's socket. The client's has its own from its port.
-	Buffers sock.Buffers
+	// Memory is shared with all other streams of the process.
+	Memory *share.Budget
 }
 
-// Observer is told of bytes as they pass, from many goroutines.
+// Observer is called from many goroutines.
 type Observer interface {
 	Sent(to link.Direction, bytes int)
+	// HeldBack is told each second of a stream that is stalled, and has small buffers for lack of memory.
+	HeldBack(link.Service)
 }
 
 // Relay is what connections have in common.
@@ -64,7 +68,7 @@ type Conn struct {
 	running bool
 	// ending is set once the connection's time has come.
 	ending *Ending
-	// tuned is set once the sockets have their keep-alive and buffers.
+	// tuned is set once the sockets have their keep-alive and their bounds.
 	tuned bool
 	// flush is set once one side is dead, and silence while the endpoint is not in its Service.
 	flush   *flush
@@ -87,6 +91,8 @@ type side struct {
 	// splices is how many more of its batches are spliced, unless a large one comes first.
 	// It may be read without the lock.
 	splices atomic.Int32
+	// window bounds the bytes that have come from it.
+	window window
 
 	// full is set while it takes no more. The other side is not read meanwhile.
 	full bool
@@ -110,12 +116,14 @@ func (s *side) die(err error) {
 
 // Join takes over two sockets. Each must reset its peer if the process dies, as those
 // from package sock do. endpointErr is an error that has been taken from endpoint, or nil.
-func (r *Relay) Join(client, endpoint *sock.Conn, endpointErr error) *Conn {
+func (r *Relay) Join(service link.Service, client, endpoint *sock.Conn, endpointErr error) *Conn {
 	c := &Conn{
 		relay:    r,
 		client:   side{Conn: client, direction: link.ToClient},
 		endpoint: side{Conn: endpoint, direction: link.ToEndpoint},
 	}
+	c.client.window.claim.Service = service
+	c.endpoint.window.claim.Service = service
 	if endpointErr != nil {
 		c.endpoint.die(endpointErr)
 	}

@@ -124,6 +124,7 @@ func (c *Conn) end(clean bool) {
 }
 
 func (c *Conn) close() {
+	c.releaseWindows()
 	if c.ending.Clean {
 		c.client.Finish()
 		c.endpoint.Finish()

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
@@ -31,12 +33,14 @@ type fixture struct {
 
 const resetGrace, stallTimeout = time.Hour, 10 * time.Hour
 
+func (f *fixture) HeldBack(link.Service)    {}
 func (f *fixture) Sent(link.Direction, int) {}
 
 func start(t *testing.T) *fixture {
 	nettest.RequireNamespace(t)
 	f := &fixture{endings: make(chan *Ending, 2)}
-	options := Options{ResetGrace: resetGrace, StallTimeout: stallTimeout, KeepAlive: sock.KeepAlive{Idle: time.Hour, Interval: time.Hour, Probes: 1}}
+	options := Options{ResetGrace: resetGrace, StallTimeout: stallTimeout, Memory: share.NewBudget(1 << 30)}
+	options.KeepAlive = sock.KeepAlive{Idle: time.Hour, Interval: time.Hour, Probes: 1}
 	var err error
 	f.Relay, err = New(options, &f.clock, f)
 	nettest.Check(t, err)
@@ -65,7 +69,7 @@ func (f *fixture) relayed(t *testing.T) [2]*net.TCPConn {
 		nettest.Check(t, errors.Join(pair[1].SetLinger(0), pair[1].SetWriteBuffer(64<<10)))
 		ends[i], inner[i] = pair[0], sock.NewConn(pair[1])
 	}
-	f.run(t, f.Join(inner[0], inner[1], nil))
+	f.run(t, f.Join(link.Service{}, inner[0], inner[1], nil))
 	return ends
 }
 

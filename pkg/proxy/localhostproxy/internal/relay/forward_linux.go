@@ -28,7 +28,11 @@ func (c *Conn) forward(from, to *side) (more bool) {
 	}
 	events := from.poll()
 	if events&unix.POLLIN != 0 && !from.drained && !to.full && !to.dead {
+		before := to.sent
 		more = c.move(from, to, events, p)
+		if to.full || to.sent-before >= largeBatch {
+			c.noteBusy(from, to)
+		}
 		c.resumeWhenRoom(from, to)
 	}
 	if to.sent >= tuneAfter {
@@ -59,11 +63,15 @@ func (c *Conn) move(from, to *side, events int16, p *pipe) (more bool) {
 	if events&unix.POLLPRI != 0 && sock.AtUrgentByte(from.FD) {
 		return c.moveUrgentByte(from, to)
 	}
-	if p != nil && c.splice(from, to, p) {
+	if p != nil && from.window.isBusy() && c.splice(from, to, p) {
 		return true
 	}
-	n := c.copy(from, to)
-	if n == bufferSize {
+	size := bufferSize
+	if from.window.isBusy() {
+		size = min(size, from.window.unsentLimit())
+	}
+	n := c.copy(from, to, size)
+	if n == size {
 		from.splices.Store(smallSplices)
 		return true
 	}
@@ -71,11 +79,11 @@ func (c *Conn) move(from, to *side, events int16, p *pipe) (more bool) {
 	return n > 0 && events != unix.POLLIN
 }
 
-// copy returns how many bytes it has read.
-func (c *Conn) copy(from, to *side) int {
+// copy returns how many bytes it has read, of size at most.
+func (c *Conn) copy(from, to *side, size int) int {
 	buffer := buffers.Get().(*[bufferSize]byte)
 	defer buffers.Put(buffer)
-	n, err := unix.Read(from.FD, buffer[:])
+	n, err := unix.Read(from.FD, buffer[:size])
 	if sock.WouldBlock(err) {
 		return 0
 	}

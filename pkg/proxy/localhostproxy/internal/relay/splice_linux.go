@@ -45,7 +45,7 @@ var sharedPipes = sync.OnceValues(func() (chan *pipe, error) {
 // splice moves one batch without copying it, and no more than there is room for.
 // It returns false to leave the batch to copy, which can tell what "nothing" means.
 func (c *Conn) splice(from, to *side, p *pipe) bool {
-	room, err := sock.SendRoom(to.FD)
+	room, err := sock.SendRoom(to.FD, from.window.unsentLimit())
 	if err != nil {
 		return false
 	}
@@ -53,7 +53,7 @@ func (c *Conn) splice(from, to *side, p *pipe) bool {
 		to.full = true
 		return true
 	}
-	size, err := splice(from.FD, p.in, min(room, pipeSize))
+	size, err := splice(from.FD, p.in, room)
 	if err != nil && !sock.WouldBlock(err) {
 		from.die(err)
 	}

@@ -22,7 +22,8 @@ func (c *Conn) tune() {
 	options := &c.relay.options
 	_ = options.KeepAlive.Set(c.client.FD)
 	_ = options.KeepAlive.Set(c.endpoint.FD)
-	_ = options.Buffers.Set(c.endpoint.FD)
+	c.capQuiet(&c.client, &c.endpoint)
+	c.capQuiet(&c.endpoint, &c.client)
 }
 
 // silence follows an endpoint that has gone from its Service. Our kernel has
@@ -39,10 +40,15 @@ type silence struct {
 func (c *Conn) Upkeep(now time.Time, listed bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.running || c.endpoint.dead {
+	if !c.running {
 		return
 	}
+	c.reviewWindow(&c.client, &c.endpoint)
+	c.reviewWindow(&c.endpoint, &c.client)
 	c.tune()
+	if c.endpoint.dead {
+		return
+	}
 	if listed {
 		c.trustEndpoint()
 		return

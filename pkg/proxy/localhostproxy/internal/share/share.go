@@ -8,9 +8,6 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 )
 
-// maxWaiting bounds the memory of waiting clients where descriptors are plentiful.
-const maxWaiting = 16384
-
 // Ledger counts what each Service port has taken. The zero Ledger is empty.
 type Ledger struct {
 	// mu guards accounts, which has no entry for a Service port that has taken nothing.
@@ -60,13 +57,13 @@ func (l *Ledger) Admits(service link.Service, free int) bool {
 	return l.accounts[service].spare(free) > 0
 }
 
-// Crowded returns nil if a Service port may have one more waiting, which it may
-// while those take under a quarter. Otherwise the channel is closed when there are fewer.
-func (l *Ledger) Crowded(service link.Service, free int) <-chan struct{} {
+// Crowded returns nil if a Service port may have one more waiting, which it may while those take
+// under a quarter, and are fewer than most. Otherwise the channel is closed when there are fewer.
+func (l *Ledger) Crowded(service link.Service, free, most int) <-chan struct{} {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	a := l.accounts[service]
-	if a.Waiting == 0 || a.Waiting < min(a.spare(free)/4, maxWaiting) {
+	if a.Waiting == 0 || a.Waiting < min(a.spare(free)/4, most) {
 		return nil
 	}
 	if a.eased == nil {

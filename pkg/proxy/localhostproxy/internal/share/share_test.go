@@ -7,9 +7,11 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 )
 
+const maxWaiting = 16384
+
 // takeAll has a Service take one at a time until it is refused, and returns how many it got.
 func takeAll(l *Ledger, name string, free int, one Amount) (got int) {
-	for service := (link.Service{Name: name}); l.Admits(service, free-got) && l.Crowded(service, free-got) == nil; got++ {
+	for service := (link.Service{Name: name}); l.Admits(service, free-got) && l.Crowded(service, free-got, maxWaiting) == nil; got++ {
 		l.Add(service, one)
 	}
 	return got
@@ -48,7 +50,7 @@ func TestCrowdedServiceIsToldWhenFewerOfItsOwnWait(t *testing.T) {
 	var l Ledger
 	crowded, other := link.Service{Name: "crowded"}, link.Service{Name: "other"}
 	l.Add(crowded, Amount{Waiting: 100})
-	eased := l.Crowded(crowded, 100)
+	eased := l.Crowded(crowded, 100, maxWaiting)
 	isEased := func() bool {
 		select {
 		case <-eased:

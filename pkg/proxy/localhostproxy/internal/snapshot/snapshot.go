@@ -88,7 +88,7 @@ type Dial struct {
 	Patience time.Duration `json:"patience"`
 }
 
-// Conn is a relayed connection. Its sockets have their keep-alive and buffers set.
+// Conn is a relayed connection. Its sockets have their keep-alive set.
 type Conn struct {
 	Link
 	// Gone is set if the endpoint has left its Service.

@@ -11,10 +11,10 @@ import (
 
 // InheritPort takes over a socket that another process has bound, and gives it this
 // process's options. It closes fd, even if there is an error.
-func InheritPort(fd int, s link.Socket, options PortOptions) (*Port, error) {
+func InheritPort(fd int, s link.Socket, filter link.Filter) (*Port, error) {
 	file := os.NewFile(uintptr(fd), s.String())
 	defer func() { _ = file.Close() }()
-	p := &Port{Socket: s, options: options}
+	p := &Port{Socket: s, filter: filter}
 	if err := p.configure(fd); err != nil {
 		return nil, err
 	}
@@ -26,12 +26,24 @@ func InheritPort(fd int, s link.Socket, options PortOptions) (*Port, error) {
 		p.Conn = NewConn(conn.(pollable))
 		return p, nil
 	}
+	unfixBuffers(fd)
 	listener, err := net.FileListener(file)
 	if err != nil {
 		return nil, cause(err)
 	}
 	p.Conn = NewConn(listener.(pollable))
 	return p, nil
+}
+
+// unfixBuffers leaves the kernel to size those of a listener's new clients, whatever the socket's
+// last owner has set. Before Linux 5.14 that cannot be undone.
+func unfixBuffers(fd int) {
+	locks, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK)
+	if locks != 0 {
+		_ = setOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, QuietBuffer/2)
+		_ = setOption(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0)
+		_ = setOption(fd, unix.IPPROTO_TCP, unix.TCP_WINDOW_CLAMP, 1<<30)
+	}
 }
 
 // DiscardPort is [Port.Unbind] for a socket that another process has bound.

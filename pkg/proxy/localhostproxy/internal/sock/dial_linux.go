@@ -52,6 +52,7 @@ func connect(fd int, from, to netip.AddrPort, prepare func(fd int) error) (sourc
 	if err != nil && !errors.Is(err, unix.EINPROGRESS) {
 		return source, os.NewSyscallError("connect", err)
 	}
+	capNewBuffer(fd)
 	name, _ := syscall.Getsockname(fd)
 	source = sockaddr.AddrPort(name)
 	if source == to {

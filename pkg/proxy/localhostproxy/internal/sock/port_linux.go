@@ -19,24 +19,22 @@ import (
 // share. The kernel cuts it down to net.core.rmem_max.
 const udpQueueSize = 4 << 20
 
+// loopbackSegment stands in for loopback's 64 KiB, of which a small buffer could not hold one.
+// The kernel still passes segments on in large packets.
+const loopbackSegment = 16 << 10
+
 // Port is a bound socket, which takes clients or refuses them.
 type Port struct {
 	*Conn
 	link.Socket
-	options PortOptions
-}
-
-// PortOptions say how ports are set up. A TCP client's socket inherits that from its port.
-type PortOptions struct {
-	Buffers Buffers
-	Filter  link.Filter
+	filter link.Filter
 }
 
 // Bind returns a port that takes clients. Its address need not be assigned yet.
 // A TCP port listens even if it is about to refuse: only then does the kernel check
 // later binds against it.
-func Bind(s link.Socket, options PortOptions) (*Port, error) {
-	p := &Port{Socket: s, options: options}
+func Bind(s link.Socket, filter link.Filter) (*Port, error) {
+	p := &Port{Socket: s, filter: filter}
 	conn, err := p.bind(func(int) error { return nil })
 	if err != nil {
 		return nil, err
@@ -68,11 +66,11 @@ func (p *Port) bind(prepare func(fd int) error) (*Conn, error) {
 	return NewConn(listener.(*net.TCPListener)), nil
 }
 
-// configure sets every option of a port, whether or not it is bound yet.
+// configure sets every option of a port, whether or not it is bound yet. A TCP client's socket inherits them.
 func (p *Port) configure(fd int) error {
 	err := errors.Join(
 		setOption(fd, unix.IPPROTO_IP, unix.IP_FREEBIND, 1),
-		p.options.Filter.PreparePort(p.Socket, fd),
+		p.filter.PreparePort(p.Socket, fd),
 	)
 	if p.Protocol == link.UDP {
 		return errors.Join(err, setOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, udpQueueSize))
@@ -81,8 +79,9 @@ func (p *Port) configure(fd int) error {
 		// Loopback has no congestion, yet BBR would pace each packet with a timer.
 		// Reno is in every kernel. Where it is forbidden, streams are only slower.
 		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+		err = errors.Join(err, setOption(fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG, loopbackSegment))
 	}
-	return errors.Join(err, prepareStream(fd), p.options.Buffers.Set(fd))
+	return errors.Join(err, prepareStream(fd))
 }
 
 // Accept waits for a TCP client, and returns its socket and address.
@@ -91,7 +90,9 @@ func (p *Port) Accept() (*Conn, netip.AddrPort, error) {
 	if err != nil {
 		return nil, netip.AddrPort{}, cause(err)
 	}
-	return NewConn(conn), conn.RemoteAddr().(*net.TCPAddr).AddrPort(), nil
+	accepted := NewConn(conn)
+	capNewBuffer(accepted.FD)
+	return accepted, conn.RemoteAddr().(*net.TCPAddr).AddrPort(), nil
 }
 
 // Queued returns how many TCP clients wait for Accept.

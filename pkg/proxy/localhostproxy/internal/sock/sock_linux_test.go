@@ -18,10 +18,8 @@ import (
 
 func TestMain(m *testing.M) { nettest.Main(m) }
 
-var options = PortOptions{Filter: link.AdmitAll{}}
-
 func bound(t *testing.T, s link.Socket) *Port {
-	p, err := Bind(s, options)
+	p, err := Bind(s, link.AdmitAll{})
 	nettest.Check(t, err)
 	t.Cleanup(p.Unbind)
 	return p
@@ -85,7 +83,7 @@ func TestRefusingPortStaysOursAndCanAcceptAgain(t *testing.T) {
 		s := link.Socket{Address: nettest.FreeAddress(t), Protocol: protocol}
 		p := bound(t, s)
 		nettest.Check(t, p.Refuse())
-		if _, err := Bind(s, options); !errors.Is(err, unix.EADDRINUSE) {
+		if _, err := Bind(s, link.AdmitAll{}); !errors.Is(err, unix.EADDRINUSE) {
 			t.Errorf("binding over %s gives %v", s, err)
 		}
 		c, err := net.Dial(network, s.Address.String())
@@ -134,7 +132,7 @@ func TestBuffersThatAreSetLateStillWidenTheWindow(t *testing.T) {
 	defer conn.Close()
 	// No more than the usual rmem_max allows.
 	const size = 400 << 10
-	nettest.Check(t, Buffers{Receive: size, Send: size}.Set(conn.FD))
+	fixReceiveBuffer(conn.FD, size)
 	go func() { _, _ = client.Write(make([]byte, 8<<20)) }()
 	for buffer, left := make([]byte, 64<<10), 8<<20; left > 0; {
 		awaitReadable(t, conn.FD)
@@ -164,8 +162,8 @@ func TestReceiveBufferReachesItsSizeBeyondRmemMaxAndStaysFixed(t *testing.T) {
 	size := 3 * min(option(unix.SO_RCVBUF), 1<<28)
 	nettest.Check(t, os.WriteFile("/proc/sys/net/ipv4/tcp_rmem", fmt.Append(nil, "4096 131072 ", 2*size), 0))
 
-	nettest.Check(t, Buffers{Receive: size, Send: 1 << 16}.Set(fd))
-	if locks := option(unix.SO_BUF_LOCK); locks != unix.SOCK_RCVBUF_LOCK|unix.SOCK_SNDBUF_LOCK || option(unix.SO_RCVLOWAT) != 1 {
+	fixReceiveBuffer(fd, size)
+	if locks := option(unix.SO_BUF_LOCK); locks != unix.SOCK_RCVBUF_LOCK || option(unix.SO_RCVLOWAT) != 1 {
 		t.Errorf("the locks are %b, and the low-water mark is %d", locks, option(unix.SO_RCVLOWAT))
 	}
 	if got := option(unix.SO_RCVBUF); got > size || got < size-size/16 {

@@ -97,16 +97,3 @@ func AtUrgentByte(fd int) bool {
 	atMark, _ := unix.IoctlGetUint32(fd, unix.SIOCATMARK)
 	return atMark != 0
 }
-
-// SendRoom estimates how many bytes a socket will take now. It returns 0 only
-// where poll agrees that the socket is not writable.
-func SendRoom(fd int) (int, error) {
-	info, err := memoryInfo(fd)
-	queued := int(info[unix.SK_MEMINFO_WMEM_QUEUED])
-	free := int(info[unix.SK_MEMINFO_SNDBUF]) - queued
-	if err != nil || free < queued/2 {
-		return 0, err
-	}
-	// The kernel charges its own bookkeeping to the buffer too.
-	return free - free/8, nil
-}

@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
@@ -104,7 +106,7 @@ func (l *listener) awaitRoom(ctx context.Context) error {
 }
 
 func (l *listener) crowded() <-chan struct{} {
-	return l.server.config.Descriptors.Crowded(l.pool.Service, l.free)
+	return l.server.dialer.Crowded(l.pool.Service, l.free)
 }
 
 func (l *listener) rest(ctx context.Context) {
@@ -159,6 +161,9 @@ func (l *listener) admit(conn *sock.Conn, addr netip.AddrPort) {
 	case !config.Descriptors.Admits(way.Service, l.free):
 		conn.Reset()
 		config.Observer.TurnedAway(way, sock.ErrDescriptorLimit)
+	case config.Relay.Memory.Spare(way.Service) <= 0:
+		conn.Reset()
+		config.Observer.TurnedAway(way, share.ErrMemoryLimit)
 	default:
 		waiting := l.server.dialer.NewClient(way, conn, l.pool, waited)
 		l.server.add(&client{link: way, conn: conn, waiting: waiting})

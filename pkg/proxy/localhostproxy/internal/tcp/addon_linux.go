@@ -55,7 +55,8 @@ func (s *Server) Relinquish() {
 // Import takes over the clients of a snapshot. poolOf returns where a client's further dials may go.
 func (s *Server) Import(from *snapshot.Snapshot, poolOf func(link.Link) *pool.Pool) {
 	for _, conn := range from.Conns {
-		c := &client{link: conn.ToLink(), relayed: s.relay.Import(conn.ClientSide, conn.EndpointSide)}
+		c := &client{link: conn.ToLink()}
+		c.relayed = s.relay.Import(c.link.Service, conn.ClientSide, conn.EndpointSide)
 		s.config.Descriptors.Add(c.link.Service, share.Amount{InUse: 2})
 		s.add(c)
 	}

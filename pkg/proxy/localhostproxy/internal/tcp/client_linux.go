@@ -65,7 +65,7 @@ func (s *Server) connect(ctx context.Context, c *client) {
 		s.reset(c)
 		return
 	}
-	relayed := s.relay.Join(c.conn, winner.Conn, winner.Err)
+	relayed := s.relay.Join(c.link.Service, c.conn, winner.Conn, winner.Err)
 	s.config.Descriptors.Add(c.link.Service, share.Amount{InUse: 2})
 	s.mu.Lock()
 	c.link.Endpoint = winner.Endpoint

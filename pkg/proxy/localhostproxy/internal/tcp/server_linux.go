@@ -86,7 +86,7 @@ func New(config Config) (*Server, error) {
 			Clock:       config.Clock,
 			Observer:    config.Observer,
 			Filter:      config.Filter,
-			Buffers:     config.Relay.Buffers,
+			Memory:      config.Relay.Memory,
 			Descriptors: config.Descriptors,
 			IsOwn:       config.Owner.Holds,
 		},

@@ -41,6 +41,7 @@ func (f *fixture) AcceptFailed(_ netip.AddrPort, e error) { f.told <- e.Error() 
 func (f *fixture) Crowded(link.Service, netip.AddrPort)   { f.told <- "crowded" }
 func (f *fixture) EndpointFailed(l link.Link, err error)  { f.told <- fmt.Sprint(l.Endpoint, " ", err) }
 func (f *fixture) TurnedAway(l link.Link, err error)      { f.told <- fmt.Sprint(l.Service.Name, ": ", err) }
+func (f *fixture) HeldBack(link.Service)                  {}
 func (f *fixture) Sent(link.Direction, int)               {}
 func (f *fixture) Ended(link.Link, relay.Ending)          {}
 func (f *fixture) Active(change int)                      { f.told <- fmt.Sprintf("%+d", change) }
@@ -55,6 +56,7 @@ func start(t *testing.T, endpoints ...netip.AddrPort) *fixture {
 	var err error
 	f.server, err = New(Config{
 		Dial:        dial.Options{ParallelDelay: parallelDelay, StickyDelay: parallelDelay, Timeout: dialTimeout},
+		Relay:       relay.Options{Memory: share.NewBudget(1 << 30)},
 		Clock:       &f.clock,
 		Filter:      link.AdmitAll{},
 		Observer:    f,
@@ -62,7 +64,7 @@ func start(t *testing.T, endpoints ...netip.AddrPort) *fixture {
 		Descriptors: &share.Ledger{},
 	})
 	nettest.Check(t, err)
-	port, err := sock.Bind(link.Socket{Address: f.addr, Protocol: link.TCP}, sock.PortOptions{Filter: link.AdmitAll{}})
+	port, err := sock.Bind(link.Socket{Address: f.addr, Protocol: link.TCP}, link.AdmitAll{})
 	nettest.Check(t, err)
 	f.server.Serve(port, &f.pool)
 	t.Cleanup(func() {

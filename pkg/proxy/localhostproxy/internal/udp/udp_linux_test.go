@@ -62,7 +62,7 @@ func start(t *testing.T, maxFlows int) *fixture {
 		IsOwn:       func(link.Socket) bool { return false },
 	})
 	var err error
-	f.port, err = sock.Bind(link.Socket{Address: f.addr, Protocol: link.UDP}, sock.PortOptions{Filter: link.AdmitAll{}})
+	f.port, err = sock.Bind(link.Socket{Address: f.addr, Protocol: link.UDP}, link.AdmitAll{})
 	nettest.Check(t, err)
 	f.server.Serve(f.port, endpoints)
 	t.Cleanup(func() {
