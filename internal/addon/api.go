@@ -42,8 +42,8 @@ type api struct {
 	host     string
 	nodeName string
 	// failure is why the watches have not started, or nil.
-	failure  atomic.Pointer[error]
-	watching atomic.Bool
+	failure atomic.Pointer[error]
+	link    *linkState
 }
 
 func newAPI(logger klog.Logger, opts *options) (*api, error) {
@@ -53,9 +53,9 @@ func newAPI(logger klog.Logger, opts *options) (*api, error) {
 	}
 	restConfig.UserAgent = name + "/" + buildinfo.Version()
 	restConfig.ContentType = runtime.ContentTypeProtobuf
-	a := &api{host: restConfig.Host, nodeName: opts.nodeName}
+	a := &api{host: restConfig.Host, nodeName: opts.nodeName, link: &linkState{logger: logger}}
 	restConfig.Wrap(func(next http.RoundTripper) http.RoundTripper {
-		return &outageReporter{next: next, logger: logger, watching: &a.watching}
+		return &linkObserver{next: next, link: a.link}
 	})
 	a.client, err = kubernetes.NewForConfig(restConfig)
 	return a, err
@@ -76,7 +76,7 @@ func (a *api) watch(ctx context.Context, provider proxy.Provider, publisher conf
 	if !a.waitForAccess(ctx) {
 		return
 	}
-	a.watching.Store(true)
+	a.link.watching.Store(true)
 	sieve := newSieve(provider, published)
 	nodeInformers := a.informers(sieve.trim, "", fields.OneTermEqualSelector(metav1.ObjectNameField, a.nodeName).String())
 	nodes := nodeInformers.Core().V1().Nodes()

@@ -124,7 +124,7 @@ func (a *addon) assemble(ctx context.Context, recorder events.EventRecorder) err
 	})
 	if a.secret.Name != "" {
 		a.peer = handover.New(a.logger, handover.Config{
-			NodeName: a.nodeName, Proxies: []handover.Proxy{a.proxies.ipv4, a.proxies.ipv6},
+			NodeName: a.nodeName, Proxies: []handover.Proxy{a.proxies.ipv4, a.proxies.ipv6}, Current: a.api.link.isCurrent,
 			LoadKey: func(ctx context.Context) ([]byte, error) {
 				return handover.LoadKey(ctx, a.api.client.CoreV1().Secrets(a.secret.Namespace), a.secret.Name)
 			},

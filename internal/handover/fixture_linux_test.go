@@ -130,7 +130,18 @@ func (f *fixture) wantOwner(owner *localhostproxy.Addon) {
 
 // peer runs one until stopRunning is called.
 func (f *fixture) peer(proxy *localhostproxy.Addon, node string, key []byte) (p *Peer, stopRunning func()) {
-	p = New(logr.Discard(), Config{NodeName: node, Proxies: []Proxy{proxy}, LoadKey: func(context.Context) ([]byte, error) { return key, nil }})
+	return f.run(Config{NodeName: node, Proxies: []Proxy{proxy}, LoadKey: func(context.Context) ([]byte, error) { return key, nil }})
+}
+
+func alwaysCurrent() bool { return true }
+
+func takeCurrent(w wire, proxies []Proxy) (int, error) {
+	return take(w, proxies, alwaysCurrent)
+}
+
+func (f *fixture) run(config Config) (p *Peer, stopRunning func()) {
+	config.Current = alwaysCurrent
+	p = New(logr.Discard(), config)
 	ctx, cancel := context.WithCancel(f.t.Context())
 	ended := make(chan struct{})
 	go func() {

@@ -13,8 +13,10 @@ import (
 
 const (
 	handshakeTimeout = 2 * time.Second
-	// transferTimeout is the longest that a successor which hangs can pause the clients.
-	transferTimeout = 5 * time.Second
+	// minPatience is how long a successor that makes no progress can pause the clients, on a node that is not slow.
+	minPatience = 5 * time.Second
+	// successorPatience can be long, because no client waits for a successor to give up.
+	successorPatience = time.Minute
 )
 
 // Config says who a Peer is, and what it hands over.
@@ -23,6 +25,8 @@ type Config struct {
 	// Proxies must be in the same order in every release.
 	Proxies []Proxy
 	LoadKey func(context.Context) ([]byte, error)
+	// Current reports whether the proxies' view of the cluster is known to be up to date.
+	Current func() bool
 }
 
 // Peer is one process's side of hand-overs: first as a successor, then as a predecessor.

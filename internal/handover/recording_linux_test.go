@@ -64,11 +64,12 @@ type stub struct {
 }
 
 func (s *stub) Pause() localhostproxy.Snapshot { return s.Snapshot }
+func (s *stub) Settle(bool) int                { return 0 }
 func (s *stub) Resume()                        {}
 func (s *stub) Relinquish()                    {}
 
-func (s *stub) Prepare(given localhostproxy.Snapshot) (func(), error) {
-	return func() { s.Snapshot = given }, nil
+func (s *stub) Prepare(given localhostproxy.Snapshot) (func(bool), error) {
+	return func(bool) { s.Snapshot = given }, nil
 }
 
 func TestVersion1IsSpokenAsRecorded(t *testing.T) {
@@ -80,7 +81,7 @@ func TestVersion1IsSpokenAsRecorded(t *testing.T) {
 
 	w, proxies := &tape{unplayed: predecessor}, []Proxy{&stub{}, &stub{}}
 	check(t, s.meetPredecessor(w, name, successor[0][:nonceSize]))
-	if sockets, err := take(w, proxies); sockets != 1 || err != nil || !cmp.Equal(w.sent, successor) {
+	if sockets, err := takeCurrent(w, proxies); sockets != 1 || err != nil || !cmp.Equal(w.sent, successor) {
 		t.Errorf("as the successor it took %d sockets with %v, and sent %q", sockets, err, w.sent)
 	}
 
@@ -103,7 +104,7 @@ func FuzzTake(f *testing.F) {
 	f.Fuzz(func(t *testing.T, transfer []byte) {
 		first, second := &stub{}, &stub{}
 		w := &tape{unplayed: bytes.Split(transfer, []byte("\n"))}
-		sockets, err := take(w, []Proxy{first, second})
+		sockets, err := takeCurrent(w, []Proxy{first, second})
 		if held := len(first.Descriptors) + len(second.Descriptors); held != sockets || err != nil && len(first.Data)+len(second.Data) > 0 {
 			t.Errorf("it holds %d descriptors, says %d, and has the error %v", held, sockets, err)
 		}

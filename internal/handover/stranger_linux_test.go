@@ -157,7 +157,7 @@ func TestCrowdOfStrangersKeepsNoPredecessorOut(t *testing.T) {
 
 func TestPredecessorThatIsCrowdedOutComesAgain(t *testing.T) {
 	f := start(t)
-	next := New(logr.Discard(), Config{Proxies: []Proxy{f.next}})
+	next := New(logr.Discard(), Config{Proxies: []Proxy{f.next}, Current: alwaysCurrent})
 	s := signer{testKey, "node"}
 	listener, err := net.ListenUnix(network, &net.UnixAddr{Name: s.newName()})
 	check(t, err)

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/component-base/metrics"
 	"k8s.io/component-base/metrics/legacyregistry"
 )
@@ -15,8 +16,14 @@ import (
 const (
 	// maxStrangers bounds the connections that have yet to prove anything.
 	maxStrangers = 16
-	// keyRetry is the time for each try to load the key, and between two.
-	keyRetry    = 10 * time.Second
+	// keyTimeout is the time for each try to load the key, and the most between two.
+	keyTimeout = 10 * time.Second
+	// The waits after the first failures are short. Until keyTries have failed, the Peer is not ready.
+	firstKeyRetry = 100 * time.Millisecond
+	keyTries      = 6
+	// Ports that the predecessor saw otherwise wait so long at most for our view to catch up.
+	maxDispute  = 30 * time.Second
+	disputePoll = 50 * time.Millisecond
 	acceptRetry = 100 * time.Millisecond
 )
 
@@ -43,7 +50,7 @@ var registerMetric = sync.OnceFunc(func() {
 	}
 })
 
-// Ready is closed once the Peer can take over, or has failed its first try to get there.
+// Ready is closed once the Peer can take over, or has failed several tries to get there.
 func (p *Peer) Ready() <-chan struct{} {
 	return p.ready
 }
@@ -51,26 +58,33 @@ func (p *Peer) Ready() <-chan struct{} {
 // Run takes over from predecessors until ctx is done, and finishes one that is under
 // way. The proxies must have synced.
 func (p *Peer) Run(ctx context.Context) {
-	err := p.listen(ctx)
-	if err != nil && ctx.Err() == nil {
-		p.logger.Error(err, "Cannot take over connections in a rollout, which will drain them instead; still trying. Check the Secret of --handover-secret, and the Role for it")
-	}
-	for close(p.ready); ctx.Err() == nil; {
+	announce := sync.OnceFunc(func() { close(p.ready) })
+	delay := firstKeyRetry
+	for try := 1; ctx.Err() == nil; try++ {
+		err := p.listen(ctx)
+		if err == nil {
+			break
+		}
+		if try == keyTries && ctx.Err() == nil {
+			p.logger.Error(err, "Cannot take over connections in a rollout, which will drain them instead; still trying. "+
+				"Check the Secret of --handover-secret, and the Role for it")
+			announce()
+		}
 		select {
 		case <-ctx.Done():
-		case <-time.After(keyRetry):
-			if err != nil {
-				err = p.listen(ctx)
-			}
+		case <-time.After(delay):
 		}
+		delay = min(2*delay, keyTimeout)
 	}
+	announce()
+	<-ctx.Done()
 	// No other can begin after this.
 	p.taking.Lock()
 	defer p.taking.Unlock()
 }
 
 func (p *Peer) listen(ctx context.Context) error {
-	if err := p.loadKey(ctx, keyRetry); err != nil {
+	if err := p.loadKey(ctx, keyTimeout); err != nil {
 		return err
 	}
 	p.name = p.signer.newName()
@@ -105,8 +119,12 @@ func (p *Peer) accept(ctx context.Context, listener *net.UnixListener, s signer)
 		visits <- struct{}{}
 		go func() {
 			defer func() { dismiss(); <-visits }()
-			if within(patience, conn, func() error { return s.meetPredecessor(socket{conn}, listener.Addr().String(), randomBytes(nonceSize)) }) == nil {
+			err := within(patience, conn, func() error {
+				return s.meetPredecessor(socket{conn}, listener.Addr().String(), randomBytes(nonceSize))
+			})
+			if err == nil {
 				p.takeOver(ctx, conn)
+				p.settle(ctx)
 			}
 		}()
 	}
@@ -119,18 +137,42 @@ func (p *Peer) takeOver(ctx context.Context, conn *net.UnixConn) {
 	if ctx.Err() != nil {
 		return
 	}
+	// A predecessor that hangs must not keep this process from handing over in its turn.
+	forget := context.AfterFunc(ctx, func() { time.AfterFunc(minPatience, func() { _ = conn.Close() }) })
+	defer forget()
 	began := time.Now()
-	_ = conn.SetDeadline(began.Add(transferTimeout))
-	sockets, err := take(socket{conn}, p.config.Proxies)
+	patience := func() time.Duration { return successorPatience }
+	sockets, err := take(paced{socket{conn}, patience}, p.config.Proxies, p.config.Current)
 	outcome := taken
 	if errors.As(err, new(refusal)) {
 		outcome = refused
 	} else if err != nil {
 		outcome = failed
 	}
-	if handovers.WithLabelValues(string(outcome)).Inc(); err != nil {
+	handovers.WithLabelValues(string(outcome)).Inc()
+	if err != nil {
 		p.logger.Error(err, "Did not take over from the predecessor")
-	} else {
-		p.logger.Info("Took over from the predecessor", "sockets", sockets, "pause", time.Since(began))
+		return
 	}
+	p.logger.Info("Took over from the predecessor", "sockets", sockets, "pause", time.Since(began))
+}
+
+// settle waits until the proxies serve every port that they have taken over. After an outage
+// of the API server, their view may be older than the predecessor's.
+func (p *Peer) settle(ctx context.Context) {
+	settleAll := func(current bool) (left int) {
+		for _, proxy := range p.config.Proxies {
+			left += proxy.Settle(current)
+		}
+		return left
+	}
+	left := settleAll(p.config.Current())
+	if left == 0 {
+		return
+	}
+	p.logger.Info("The predecessor saw some ports otherwise; their clients wait until the API server has been heard", "ports", left)
+	_ = wait.PollUntilContextTimeout(ctx, disputePoll, maxDispute, false, func(context.Context) (bool, error) {
+		return settleAll(p.config.Current()) == 0, nil
+	})
+	settleAll(true)
 }

@@ -26,7 +26,8 @@ type Proxy interface {
 	Pause() localhostproxy.Snapshot
 	Resume()
 	Relinquish()
-	Prepare(localhostproxy.Snapshot) (takeOver func(), err error)
+	Prepare(localhostproxy.Snapshot) (takeOver func(current bool), err error)
+	Settle(current bool) (left int)
 }
 
 // offer has a part for each Proxy. In every version it is JSON with that field.
@@ -112,7 +113,7 @@ func receiveAnswer(w wire) error {
 }
 
 // take returns how many sockets the proxies have taken. With an error, they have none.
-func take(w wire, proxies []Proxy) (sockets int, err error) {
+func take(w wire, proxies []Proxy, current func() bool) (sockets int, err error) {
 	o, err := receiveJSON[offer](w)
 	if err != nil && o.Version == 0 {
 		return 0, err
@@ -127,7 +128,7 @@ func take(w wire, proxies []Proxy) (sockets int, err error) {
 			closeAll(received)
 		}
 	}()
-	var takeOvers []func()
+	var takeOvers []func(bool)
 	var faults []error
 	for i, p := range o.Parts {
 		s, err := receiveSnapshot(w, p)
@@ -141,7 +142,7 @@ func take(w wire, proxies []Proxy) (sockets int, err error) {
 		return 0, err
 	}
 	for _, takeOver := range takeOvers {
-		takeOver()
+		takeOver(current())
 	}
 	return len(received), nil
 }

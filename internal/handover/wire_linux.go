@@ -69,6 +69,22 @@ func (s socket) deafen() {
 	_, _ = s.CloseRead(), s.SetReadDeadline(time.Time{})
 }
 
+// paced is a socket that gives up when one message takes too long, however long all take together.
+type paced struct {
+	socket
+	patience func() time.Duration
+}
+
+func (p paced) send(message []byte, descriptors []int) error {
+	_ = p.SetWriteDeadline(time.Now().Add(p.patience()))
+	return p.socket.send(message, descriptors)
+}
+
+func (p paced) receive(maxBytes, maxDescriptors int) ([]byte, []int, error) {
+	_ = p.SetReadDeadline(time.Now().Add(p.patience()))
+	return p.socket.receive(maxBytes, maxDescriptors)
+}
+
 func receiveExactly(w wire, size int) ([]byte, error) {
 	message, _, err := w.receive(size, 0)
 	if err == nil && len(message) != size {

@@ -41,7 +41,7 @@ func (p *population) measureRollouts(ctx context.Context) (result rolloutResult,
 	var connections crowd
 	defer connections.close()
 	defer func() { err = errors.Join(err, r.close(ctx)) }()
-	if err := errors.Join(r.startServer(ctx), p.cluster.Apply(ctx, []byte("{apiVersion: v1, kind: Secret, metadata: {name: handover}}"))); err != nil {
+	if err := errors.Join(r.startServer(ctx), p.cluster.Apply(ctx, []byte(handoverSecret))); err != nil {
 		return result, err
 	}
 	service := newService(node.Name, 0, v1.ProtocolTCP)
@@ -49,7 +49,8 @@ func (p *population) measureRollouts(ctx context.Context) (result rolloutResult,
 		return result, err
 	}
 	start := func() (*addonProcess, error) {
-		return startAddon(ctx, p.cluster, node, "--handover-secret=default/handover", "--drain-timeout=1ms", fmt.Sprintf("--publish=%s=default/%s:tcp", r.target, service.Name))
+		publish := fmt.Sprintf("--publish=%s=default/%s:tcp", r.target, service.Name)
+		return startAddon(ctx, p.cluster, node, append([]string{publish}, handoverFlags...)...)
 	}
 	addon, err := start()
 	if err == nil {
@@ -93,7 +94,7 @@ func longestPause(ctx context.Context, conn net.Conn, process *cluster.Process) 
 	}()
 	for ; pinging.Err() == nil && err == nil; time.Sleep(time.Millisecond) {
 		began := time.Now()
-		err = load.Ping(conn)
+		err = load.PingWithin(conn, time.Minute)
 		longest = max(longest, time.Since(began))
 	}
 	return longest, err

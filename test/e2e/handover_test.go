@@ -179,6 +179,51 @@ var _ = describeModes("add-on's hand-over", []string{nftables}, func(mode string
 		}
 	})
 
+	It("neither refuses nor misleads a client when the successor has missed the end of an outage", func(ctx context.Context) {
+		pod, deleted := f.addBackend(ctx, f.remote), f.addBackend(ctx, f.remote)
+		filled, gone := f.addService(ctx), f.addServiceFor(ctx, deleted)
+		old, next := f.addonStart(ctx, noDrain), f.addonStart(ctx, noDrain)
+		Expect(next.Suspend()).To(Succeed())
+		testCluster.StopAPIServer()
+		Expect(testCluster.StartAPIServer(ctx)).To(Succeed())
+		filled.setEndpoints(ctx, pod.endpoint())
+		gone.delete(ctx)
+		heir := f.addServiceFor(ctx, pod, atNodePort(gone.nodePort()))
+		f.expectAnswer(ctx, "tcp", pod, filled.addr(), heir.addr())
+		// The rule stands for a long back-off of the successor's informers.
+		f.run(ctx, "nft", fmt.Sprintf("add table inet outage; add chain inet outage out { type filter hook output priority 0; }; "+
+			"add rule inet outage out tcp dport %d reject with tcp reset", cluster.APIServerAddress(f.stack).Port()))
+		Expect(next.Signal(syscall.SIGCONT)).To(Succeed())
+		Eventually(next.Log).Should(ContainSubstring("Cannot reach the API server"))
+
+		old.handOverTo(ctx, next)
+		clients := []net.Conn{f.dial(ctx, "tcp", filled.addr()), f.dial(ctx, "tcp", heir.addr())}
+		f.run(ctx, "nft", "delete table inet outage")
+		for _, client := range clients {
+			Expect(askUntil(client, time.Now().Add(2**patience))).To(Equal(pod.Name))
+		}
+	}, SpecPriority(-1))
+
+	It("gives everything to a successor that is ready while another exits and a third refuses", func(ctx context.Context) {
+		s := f.addServiceFor(ctx, f.addBackend(ctx, f.remote))
+		addon := f.addonStart(ctx, noDrain)
+		finishStreams := f.addonLoad(ctx, s.addr(), 2)
+		for range 100 {
+			f.dial(ctx, "tcp", s.addr())
+		}
+		refusing := f.addonNew(ctx, noDrain)
+		refusing.command.MaxFiles = 200
+		refusing.start().awaitReady(ctx)
+		for range 8 {
+			exiting, next := f.addonStart(ctx, noDrain), f.addonStart(ctx, noDrain)
+			Expect(errors.Join(addon.Signal(syscall.SIGTERM), exiting.Signal(syscall.SIGTERM))).To(Succeed())
+			Expect(exitStatus(ctx, addon.Process)).To(BeZero())
+			Expect(exitStatus(ctx, exiting.Process)).To(BeZero())
+			addon = next
+		}
+		Expect(finishStreams()).To(Succeed())
+	})
+
 	It("keeps its key when the manifests are applied again", func(ctx context.Context) {
 		f.addonStart(ctx)
 		secrets := testCluster.Client.CoreV1().Secrets(metav1.NamespaceSystem)

@@ -1,6 +1,7 @@
 package localhostproxy
 
 import (
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -9,9 +10,9 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
 // successor starts a Proxy that has synced to the same cluster.
@@ -40,7 +41,7 @@ func (f *addonFixture) moveTo(next *addonFixture, meanwhile func()) {
 	f.addon.Relinquish()
 	check(f.t, err)
 	meanwhile()
-	takeOver()
+	takeOver(!next.stale)
 	stopNow(f.proxy)
 }
 
@@ -190,30 +191,30 @@ func TestSuccessorThatHearsOfAnEndpointLateDoesNotTakeItForGone(t *testing.T) {
 }
 
 func TestNewClientsOfAnInheritedPortGetTheSuccessorsOptions(t *testing.T) {
-	buffers := func(size int) option {
-		return func(s *settings) { s.ClientBuffers = sock.Buffers{Receive: size, Send: size} }
-	}
-	f := startAddon(t, withUDP, buffers(64<<10))
+	f := startAddon(t, withUDP)
 	p := f.passivePod()
 	addr := f.set(f.service(overBoth), p)
-	udpPort := func() int {
+	port := func(socket Socket) int {
 		sockets := kernelSockets(t)
-		return sockets[slices.IndexFunc(sockets, func(s kernelSocket) bool { return s.Socket == udpAt(addr) })].fd
+		return sockets[slices.IndexFunc(sockets, func(s kernelSocket) bool { return s.Socket == socket })].fd
 	}
-	// This is what a low rmem_max would have left of the port's queue.
-	queue := socketOption(t, udpPort(), unix.SOL_SOCKET, unix.SO_RCVBUF)
-	check(t, unix.SetsockoptInt(udpPort(), unix.SOL_SOCKET, unix.SO_RCVBUF, 4096))
+	// The UDP port is left as by a low rmem_max, and the TCP port as by a release that fixes its buffers.
+	queue := socketOption(t, port(udpAt(addr)), unix.SOL_SOCKET, unix.SO_RCVBUF)
+	for _, socket := range []Socket{udpAt(addr), tcpAt(addr)} {
+		check(t, unix.SetsockoptInt(port(socket), unix.SOL_SOCKET, unix.SO_RCVBUF, 4096))
+	}
+	check(t, unix.SetsockoptInt(port(tcpAt(addr)), unix.SOL_SOCKET, unix.SO_OOBINLINE, 0))
 
-	next := f.successor(withUDP, buffers(256<<10), probingEverySecond(77))
+	next := f.successor(withUDP, probingEverySecond(77))
 	f.moveTo(next, func() {})
 	client, server := f.connect(addr, p)
 	wantRelayed(t, client, server)
 	next.passSeconds(1)
 	fd := otherEnd(t, client)
-	wantEqual(t, "the receive buffer", 256<<10, socketOption(t, fd, unix.SOL_SOCKET, unix.SO_RCVBUF))
-	wantEqual(t, "the send buffer", 256<<10, socketOption(t, fd, unix.SOL_SOCKET, unix.SO_SNDBUF))
+	wantEqual(t, "the buffers that are fixed", 0, socketOption(t, fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK))
+	wantEqual(t, "SO_OOBINLINE", 1, socketOption(t, fd, unix.SOL_SOCKET, unix.SO_OOBINLINE))
 	wantEqual(t, "the keep-alive probes", 77, socketOption(t, fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT))
-	wantEqual(t, "the UDP port's queue", queue, socketOption(t, udpPort(), unix.SOL_SOCKET, unix.SO_RCVBUF))
+	wantEqual(t, "the UDP port's queue", queue, socketOption(t, port(udpAt(addr)), unix.SOL_SOCKET, unix.SO_RCVBUF))
 }
 
 // A successor need not set any option on a connection.
@@ -224,4 +225,69 @@ func TestConnectionLeavesWithItsOptionsHoweverYoung(t *testing.T) {
 		fd := otherEnd(t, server)
 		wantEqual(t, "SO_KEEPALIVE", 1, socketOption(t, fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE))
 	})
+}
+
+func TestSuccessorWithAStaleViewNeitherRefusesNorMisleadsAClient(t *testing.T) {
+	f := startAddon(t)
+	a, deleted := f.pod("a"), f.pod("deleted")
+	steady, filled, gone, added := f.service(), f.service(), f.service(), f.service()
+	f.put(steady, a)
+	f.put(filled)
+	f.set(gone, deleted)
+	next := f.successor()
+	next.stale = true
+
+	// The successor hears of none of this.
+	heir := newService("heir", f.addr(gone).Port())
+	f.delete(gone)
+	for _, service := range []*v1.Service{filled, heir, added} {
+		f.set(service, a)
+	}
+	f.moveTo(next, func() {})
+	wantEqual(t, "the answer at a port that both agree on", "a", f.who(f.addr(steady)))
+	waiting := []*net.TCPConn{f.dial(f.addr(filled)), f.dial(f.addr(heir)), f.dial(f.addr(added))}
+	wantEqual(t, "ports left", 3, next.addon.Settle(false))
+
+	next.sync()
+	wantEqual(t, "ports left once it has caught up", 0, next.addon.Settle(false))
+	for _, client := range waiting {
+		name, err := readGreeting(client)
+		check(t, err)
+		wantEqual(t, "answer", "a", name)
+	}
+}
+
+func TestSuccessorThatTurnsOutToBeRightFollowsItsOwnView(t *testing.T) {
+	f := startAddon(t)
+	service := f.service()
+	addr := f.set(service, f.pod("a"))
+	f.delete(service)
+	next := f.successor()
+	next.stale = true
+	f.moveTo(next, func() {})
+	wantEqual(t, "ports left", 1, next.addon.Settle(false))
+	wantEqual(t, "ports left once its view is known to be current", 0, next.addon.Settle(true))
+	f.wantRefused(addr)
+}
+
+// The two sizes should take the same time.
+func BenchmarkHandOver(b *testing.B) {
+	for _, endpoints := range []int{10, 5000} {
+		b.Run(fmt.Sprint("endpoints=", endpoints), func(b *testing.B) {
+			f := startAddon(b)
+			service, p := f.service(sticky), f.passivePod()
+			addr := f.set(service, p)
+			for range 1000 {
+				f.connect(addr, p)
+			}
+			f.set(service, append(unroutablePods(endpoints-1), p)...)
+			for b.Loop() {
+				b.StopTimer()
+				next := f.successor()
+				b.StartTimer()
+				f.moveTo(next, func() {})
+				f = next
+			}
+		})
+	}
 }

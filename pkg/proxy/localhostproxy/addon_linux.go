@@ -16,6 +16,8 @@ type Addon struct {
 	table     *ports.Table
 	published *publishedPorts
 	filter    *addonFilter
+	// disputed has inherited ports that are not served yet. The Proxy's syncMu guards it.
+	disputed []snapshot.Port
 }
 
 // NewAddon is [New] for an Addon. changed, unless nil, is called when [Addon.Ports] may have
@@ -47,42 +49,8 @@ func extend(p *Proxy, options ports.Options) (*Addon, error) {
 // Release closes every port for good, so that a successor can bind it. Open
 // TCP connections go on until they end or until [Shutdown].
 func (a *Addon) Release() {
+	a.Settle(true)
 	a.release()
-}
-
-// Pause stops all traffic, and describes all that the Addon holds. Clients wait meanwhile,
-// and lose nothing. The descriptors stay the Addon's. Resume or Relinquish must follow.
-func (a *Addon) Pause() Snapshot {
-	a.table.Pause()
-	data, descriptors := a.table.Export().Encode()
-	return Snapshot{data, descriptors}
-}
-
-// Resume carries on from where Pause stopped.
-func (a *Addon) Resume() {
-	a.table.Resume()
-}
-
-// Relinquish is for a paused Addon whose sockets another has taken over. It closes its
-// descriptors in a way that no peer notices, and opens no port again.
-func (a *Addon) Relinquish() {
-	a.table.Relinquish()
-	a.release()
-}
-
-// Prepare checks a Snapshot, and touches none of its descriptors. Then takeOver, which
-// cannot fail, makes those the Addon's and carries on. It closes the ports that the last
-// sync did not ask for, and keeps their TCP connections.
-func (a *Addon) Prepare(s Snapshot) (takeOver func(), err error) {
-	decoded, err := snapshot.Decode(s.Data, s.Descriptors)
-	if err != nil {
-		return nil, err
-	}
-	return func() {
-		a.syncMu.Lock()
-		defer a.syncMu.Unlock()
-		a.table.Import(decoded)
-	}, nil
 }
 
 // MaxDescriptors returns how many the process may have open before its proxies turn clients away.
