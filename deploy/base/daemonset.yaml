@@ -60,7 +60,7 @@ spec:
         # A CPU limit would throttle every connection.
         resources:
           requests:
-            cpu: 25m
+            cpu: 100m
             memory: 64Mi
           limits:
             memory: 512Mi

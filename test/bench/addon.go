@@ -34,3 +34,17 @@ func startAddon(ctx context.Context, c *cluster.Cluster, node *cluster.Node, arg
 	_, err = node.Run(ctx, addonName, a.socket, "--probe=started")
 	return a, err
 }
+
+const handoverSecret = "{apiVersion: v1, kind: Secret, metadata: {name: handover}}"
+
+// handoverFlags are for an add-on that cuts whatever it cannot hand over. They need handoverSecret.
+var handoverFlags = []string{"--handover-secret=default/handover", "--drain-timeout=1ms"}
+
+// startOwnAddon starts the add-on that relays for a rig, or its successor.
+func (r *rig) startOwnAddon(ctx context.Context) (err error) {
+	if err := r.cluster.Apply(ctx, []byte(handoverSecret)); err != nil {
+		return err
+	}
+	r.addonProcess, err = startAddon(ctx, r.cluster, r.node, handoverFlags...)
+	return err
+}

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"time"
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/localhostproxy/localhostproxy/test/bench/load"
 	"github.com/localhostproxy/localhostproxy/test/cluster"
 )
 
@@ -19,61 +21,135 @@ const (
 	farRuns = 3
 )
 
-var roundTripTimes = []time.Duration{2 * time.Millisecond, 20 * time.Millisecond}
+var (
+	roundTripTimes = []time.Duration{2 * time.Millisecond, 20 * time.Millisecond, 50 * time.Millisecond}
 
-// distance shows what the bound on a stream's buffers costs a download from another zone.
+	onePush  = workload{"push1", "one push", load.Push, 1}
+	farLoads = []workload{oneBulkStream, onePush}
+)
+
+// farEnd is the one that a delayed link leads to.
+type farEnd struct {
+	name string
+	// setUp returns the two hosts of that link, each with its address.
+	setUp func(context.Context, *rig) ([2]linkEnd, error)
+	// forPeers is set if it works on paths other than the kernel's and ours.
+	forPeers bool
+}
+
+type linkEnd struct {
+	host *cluster.Host
+	addr netip.Addr
+	// route is what it reaches over the link.
+	route string
+}
+
+var farEnds = []farEnd{{"a far pod", farPod, true}, {"a far client of a published port", farClient, false}}
+
+func farPod(_ context.Context, r *rig) ([2]linkEnd, error) {
+	pod := r.server.Addr()
+	return [2]linkEnd{{r.node.Host, r.node.IPv4(), pod.String()}, {r.pod.Host, pod, "default"}}, nil
+}
+
+// farClient has another host ask at the node's address. On the kernel path that is the NodePort.
+func farClient(ctx context.Context, r *rig) (ends [2]linkEnd, err error) {
+	r.client, err = r.cluster.AddHost(ctx, "far-client", cluster.IPv4Only)
+	if err != nil {
+		return ends, err
+	}
+	r.target = netip.AddrPortFrom(r.node.IPv4(), r.target.Port())
+	if r.role != limit {
+		r.target = netip.AddrPortFrom(r.node.IPv4(), publishedPort)
+		publish := fmt.Sprintf("--publish=%s=%s/%s:tcp", r.target, namespace, r.node.Name)
+		_, err = startAddon(ctx, r.cluster, r.node, "--nodeport-addresses=", publish)
+	}
+	node, client := r.node.IPv4(), r.client.IPv4()
+	ends = [2]linkEnd{{r.node.Host, node, client.String()}, {r.client, client, node.String()}}
+	// The kernel path forwards the pod's own packets, so those must be as large as the link's.
+	return ends, errors.Join(err, raiseMTUs(r.node.Host), raiseMTUs(r.pod.Host))
+}
+
+func raiseMTUs(h *cluster.Host) error {
+	return h.Do(func() error {
+		links, err := netlink.LinkList()
+		for _, link := range links {
+			if link.Type() == "veth" && (link.Attrs().Name != "eth0" || len(links) == 2) {
+				err = errors.Join(err, netlink.LinkSetMTU(link, farMTU))
+			}
+		}
+		return err
+	})
+}
+
+// distance shows whether one stream gets the window that a long round trip needs.
 func (b *bench) distance(ctx context.Context) error {
-	rows := [][]string{{"path"}}
-	for _, rtt := range roundTripTimes {
-		rows[0] = append(rows[0], rtt.String())
-	}
-	for _, p := range b.paths {
-		if p.role == peer || p.role == shortcut {
-			continue
-		}
-		row := []string{p.name}
+	rows := [][]string{{"far end", "round trip", "path", "download", "push"}}
+	for _, end := range farEnds {
 		for _, rtt := range roundTripTimes {
-			r, err := b.startRig(ctx, p, 0)
-			if err != nil {
-				return err
+			var kernel [][]float64
+			for _, p := range b.paths {
+				ownBuild := p.role == lastRelease || p.role == otherBuild
+				if p.role != limit && p.role != subject && (!ownBuild || !end.forPeers) {
+					continue
+				}
+				rates, err := b.measureFromAfar(ctx, p, end, rtt)
+				if err != nil {
+					return fmt.Errorf("path %s to %s at %s: %w", p, end.name, rtt, err)
+				}
+				row := []string{end.name, rtt.String(), p.name}
+				for i, w := range farLoads {
+					row = append(row, fmt.Sprintf("%.0f", median(rates[i])))
+					if p.role == subject && kernel != nil {
+						over := ratioOf(rates[i], kernel[i])
+						b.report.judge(fmt.Sprintf("%s, %s, %s: 0.8x the kernel path", w.title, end.name, rtt), over.String(), over.value >= 0.8)
+					}
+				}
+				if p.role == limit {
+					kernel = rates
+				}
+				progress("%q", row)
+				rows = append(rows, row)
 			}
-			cell, err := downloadFromAfar(ctx, r, rtt)
-			if err := errors.Join(err, r.close(ctx)); err != nil {
-				return fmt.Errorf("path %s at %s: %w", p, rtt, err)
-			}
-			row = append(row, cell)
 		}
-		rows = append(rows, row)
 	}
-	b.report.table(fmt.Sprintf("## A far pod\n\nOne download, in MB/s, by the delay that is added to each round trip. "+
-		"In brackets is the round trip that a small message then took. Medians of %d runs.", farRuns), rows)
+	b.report.table(fmt.Sprintf("## Distance\n\nOne stream, in MB/s, by the delay that is added to each round trip. Medians of %d runs.", farRuns), rows)
 	return nil
 }
 
-func downloadFromAfar(ctx context.Context, r *rig, rtt time.Duration) (string, error) {
-	near, err := divert(ctx, r.node.Host, r.node.IPv4().String(), r.server.Addr().String())
+// measureFromAfar returns the rates of each of farLoads.
+func (b *bench) measureFromAfar(ctx context.Context, p path, end farEnd, rtt time.Duration) (rates [][]float64, err error) {
+	r, err := b.startRig(ctx, p, 0)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
-	defer func() { _ = near.Close() }()
-	far, err := divert(ctx, r.pod.Host, r.server.Addr().String(), "default")
+	defer func() { err = errors.Join(err, r.close(ctx)) }()
+	ends, err := end.setUp(ctx, r)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
-	defer func() { _ = far.Close() }()
-	go delay(near, far, rtt/2)
-	go delay(far, near, rtt/2)
+	var devices [2]*os.File
+	for i, end := range ends {
+		devices[i], err = divert(ctx, end.host, end.addr.String(), end.route)
+		if err != nil {
+			return nil, err
+		}
+		defer func() { _ = devices[i].Close() }()
+	}
+	go delay(devices[0], devices[1], rtt/2)
+	go delay(devices[1], devices[0], rtt/2)
 
-	small, err := r.measure(ctx, oneRoundTrip, time.Second)
-	var rates []float64
-	for ; len(rates) < farRuns && err == nil; time.Sleep(2 * rtt) {
-		result, measureErr := r.measure(ctx, oneBulkStream, 2*time.Second)
-		rates, err = append(rates, result.Rate/1e6), measureErr
+	rates = make([][]float64, len(farLoads))
+	for i, w := range farLoads {
+		for range farRuns {
+			result, err := r.measure(ctx, w, 2*time.Second)
+			if err != nil || result.Failures > 0 {
+				return nil, errors.Join(err, fmt.Errorf("load %s failed: %s", w, result.FirstFailure))
+			}
+			rates[i] = append(rates[i], result.Rate/1e6)
+			time.Sleep(2 * rtt)
+		}
 	}
-	if err != nil {
-		return "", err
-	}
-	return fmt.Sprintf("%.0f (%.1f ms)", median(rates), 1000/small.Rate), nil
+	return rates, nil
 }
 
 // divert returns a TUN device that gets a host's packets for a destination. Not every kernel has netem.

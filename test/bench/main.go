@@ -46,6 +46,7 @@ var allParts = []part{
 	{"stalled", (*bench).stalled},
 	{"neighbours", (*bench).neighbours},
 	{"distance", (*bench).distance},
+	{"busy", (*bench).busyNode},
 	{"pull", (*bench).pull},
 	{"memory", (*bench).addonMemory},
 	{"scale", (*bench).scaling},

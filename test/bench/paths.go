@@ -41,6 +41,8 @@ type path struct {
 	// daemon is nil where kube-proxy carries the traffic.
 	daemon func(daemonConfig) (cluster.Command, error)
 	tuned  bool
+	// addon is set where the add-on relays the traffic.
+	addon bool
 }
 
 func (p path) String() string { return p.name }

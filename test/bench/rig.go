@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -37,8 +38,12 @@ type rig struct {
 	maxFiles           int
 	congestion, cgroup string
 	widePorts          bool
-	// redirector is the add-on, on the path that has one.
-	redirector *addonProcess
+	// client is where loads come from, if that is not the node. clientCPU, unless empty, is the one that they run on.
+	client        *cluster.Host
+	clientCPU     string
+	serverProcess *cluster.Process
+	// addonProcess is set on the paths that have the add-on.
+	addonProcess *addonProcess
 	// proxy carries the traffic. It is nil on the kernel path.
 	proxy *cluster.Process
 }
@@ -104,6 +109,7 @@ func (r *rig) startServer(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	r.serverProcess = server
 	return server.Await(ctx, func(ctx context.Context) error { return r.ping(ctx, r.server) })
 }
 
@@ -127,7 +133,11 @@ func (r *rig) startProxy(ctx context.Context) error {
 		}
 	}
 	if r.role == shortcut {
-		if r.redirector, err = startAddon(ctx, r.cluster, r.node, "--kernel-redirect", "--cgroup-root="+r.cgroup); err != nil {
+		if r.addonProcess, err = startAddon(ctx, r.cluster, r.node, "--kernel-redirect", "--cgroup-root="+r.cgroup); err != nil {
+			return err
+		}
+	} else if r.addon {
+		if err := r.startOwnAddon(ctx); err != nil {
 			return err
 		}
 	} else if r.role != limit {
@@ -142,11 +152,11 @@ func (r *rig) startProxy(ctx context.Context) error {
 
 // checkRedirected fails while the relay still carries a port of the redirect's path.
 func (r *rig) checkRedirected(ctx context.Context, target netip.AddrPort) error {
-	if r.redirector == nil {
+	if r.role != shortcut {
 		return nil
 	}
 	// Another rig's Service may be at fault.
-	table, _ := r.node.Run(ctx, addonName, "status", r.redirector.socket)
+	table, _ := r.node.Run(ctx, addonName, "status", r.addonProcess.socket)
 	if !regexp.MustCompile(target.String() + " .*redirected").MatchString(table) {
 		return fmt.Errorf("%s is not redirected:\n%s", target, table)
 	}
@@ -191,7 +201,11 @@ func (r *rig) flushConntrack() error {
 }
 
 func (r *rig) close(ctx context.Context) error {
-	return errors.Join(r.flushConntrack(), r.node.Close(), remove(ctx, r.cluster, r.node.Name))
+	err := errors.Join(r.flushConntrack(), r.node.Close(), remove(ctx, r.cluster, r.node.Name))
+	if r.client != nil {
+		err = errors.Join(err, r.client.Close())
+	}
+	return err
 }
 
 // connect returns a connection that has made one round trip.
@@ -216,7 +230,7 @@ func (r *rig) ping(ctx context.Context, address netip.AddrPort) error {
 	return conn.Close()
 }
 
-// measure runs a client on the node.
+// measure runs a client.
 func (r *rig) measure(ctx context.Context, w workload, duration time.Duration) (result load.Result, err error) {
 	pids, err := processGroup(r.proxy)
 	if err != nil {
@@ -226,7 +240,11 @@ func (r *rig) measure(ctx context.Context, w workload, duration time.Duration) (
 	if err != nil {
 		return result, err
 	}
-	client, err := r.node.Start(cluster.Command{Path: self, Args: []string{clientRole}, Stdin: string(job)})
+	command := cluster.Command{Path: self, Args: []string{clientRole}, Stdin: string(job)}
+	if r.clientCPU != "" {
+		command.Path, command.Args = "taskset", []string{"-c", r.clientCPU, fmt.Sprintf("/proc/%d/exe", os.Getpid()), clientRole}
+	}
+	client, err := cmp.Or(r.client, r.node.Host).Start(command)
 	if err != nil {
 		return result, err
 	}

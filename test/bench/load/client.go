@@ -19,6 +19,8 @@ type Kind string
 const (
 	// Bulk downloads, and counts bytes.
 	Bulk Kind = "bulk"
+	// Push uploads, and counts the bytes that its socket takes.
+	Push Kind = "push"
 	// RoundTrips sends 64 bytes and waits for their echo.
 	RoundTrips Kind = "round trips"
 	// Short connects, makes one round trip, and closes.
@@ -206,6 +208,13 @@ func (w *worker) converse(deadline time.Time) error {
 		_, err = conn.Write(stream.message())
 		step = func() error {
 			n, err := conn.Read(w.buffer)
+			w.done.Add(int64(n))
+			return err
+		}
+	case Push:
+		_, err = conn.Write(discard.message())
+		step = func() error {
+			n, err := conn.Write(w.buffer)
 			w.done.Add(int64(n))
 			return err
 		}

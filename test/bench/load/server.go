@@ -5,6 +5,7 @@ package load
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -105,6 +106,10 @@ func (s *server) serveConn(conn net.Conn, bulk []byte) {
 			_, err = conn.Write(message)
 		case report:
 			err = binary.Write(conn, binary.BigEndian, Totals{Streamed: s.streamed.Load(), Discarded: s.discarded.Load()})
+		case discard:
+			for buffer := make([]byte, bulkBuffer); err == nil; {
+				_, err = conn.Read(buffer)
+			}
 		case stream:
 			for err == nil {
 				var n int
@@ -153,7 +158,12 @@ func AskTotals(conn net.Conn) (Totals, error) {
 
 // Ping makes one round trip to the server at the other end of conn.
 func Ping(conn net.Conn) error {
-	if err := send(conn, echo); err != nil {
+	return PingWithin(conn, patience)
+}
+
+// PingWithin is Ping for an answer that may take long.
+func PingWithin(conn net.Conn, timeout time.Duration) error {
+	if err := errors.Join(send(conn, echo), conn.SetDeadline(time.Now().Add(timeout))); err != nil {
 		return err
 	}
 	_, err := io.ReadFull(conn, make([]byte, messageSize))
