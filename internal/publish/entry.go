@@ -3,6 +3,7 @@
 package publish
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -38,14 +39,14 @@ func Parse(texts []string) ([]Entry, error) {
 	for _, text := range texts {
 		entry, err := parseEntry(text)
 		if err != nil {
-			return nil, fmt.Errorf("%q: %w", text, err)
-		}
-		for _, earlier := range entries {
-			if slices.ContainsFunc(entry.ranges(), func(r netip.Prefix) bool { return earlier.overlaps(r, entry.port) }) {
-				return nil, fmt.Errorf("%q collides with %q", entry, earlier)
-			}
+			// A collision among the entries before it is the earlier fault.
+			return nil, cmp.Or(firstCollision(entries), fmt.Errorf("%q: %w", text, err))
 		}
 		entries = append(entries, entry)
+	}
+	err := firstCollision(entries)
+	if err != nil {
+		return nil, err
 	}
 	return entries, nil
 }
@@ -65,15 +66,14 @@ func (e Entry) CollidesWith(addr netip.AddrPort) bool {
 	if addr.Addr().IsUnspecified() {
 		return e.port == addr.Port()
 	}
-	return e.overlaps(netip.PrefixFrom(addr.Addr(), addr.Addr().BitLen()), addr.Port())
-}
-
-func (e Entry) overlaps(other netip.Prefix, port uint16) bool {
-	return e.port == port && slices.ContainsFunc(e.ranges(), other.Overlaps)
+	return e.port == addr.Port() && slices.ContainsFunc(e.ranges(), netip.PrefixFrom(addr.Addr(), addr.Addr().BitLen()).Overlaps)
 }
 
 func (e Entry) ranges() []netip.Prefix {
-	ranges := []netip.Prefix{e.within}
+	if e.within.IsValid() {
+		return []netip.Prefix{e.within}
+	}
+	var ranges []netip.Prefix
 	for _, addr := range e.fixed {
 		ranges = append(ranges, netip.PrefixFrom(addr, addr.BitLen()))
 	}

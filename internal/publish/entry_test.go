@@ -104,6 +104,30 @@ func TestEntriesThatCouldShareASocketCollide(t *testing.T) {
 	}
 }
 
+func TestTheFirstFaultInTheListIsTheOneNamed(t *testing.T) {
+	const (
+		high, low, wide = "192.0.2.9:80=a/b:80", "192.0.2.1:80=a/b:80", "192.0.2.0/24:80=a/b:80"
+		dns, dnsAgain   = "localhost:53=a/b:53", "[::1]:53=a/b:53"
+		malformed       = "nonsense"
+	)
+	collision := func(later, earlier string) string { return fmt.Sprintf("%q collides with %q", later, earlier) }
+	for _, test := range []struct {
+		texts []string
+		want  string
+	}{
+		{[]string{dns, high, low, wide, dnsAgain}, collision(wide, high)},
+		{[]string{wide, dns, high, low}, collision(high, wide)},
+		{[]string{dns, high, dnsAgain, wide}, collision(dnsAgain, dns)},
+		{[]string{low, wide, malformed}, collision(wide, low)},
+		{[]string{low, malformed, wide}, `"nonsense": the form is ADDRESS:PORT=NAMESPACE/SERVICE:SERVICEPORT`},
+	} {
+		_, err := Parse(test.texts)
+		if fmt.Sprint(err) != test.want {
+			t.Errorf("%q give the error %v, want %s", test.texts, err, test.want)
+		}
+	}
+}
+
 func TestEntryCollidesWithAListenerOnItsSocket(t *testing.T) {
 	e := mustParse(t, "192.0.2.0/24:80=a/b:80")
 	for listener, want := range map[string]bool{
