@@ -91,3 +91,50 @@ func TestSievePassesOnJustWhatIsServedInAnyOrderOfEvents(t *testing.T) {
 		}
 	}
 }
+
+// lastSlice keeps the slice that a sieve passed on last.
+type lastSlice struct {
+	handler
+	slice *discoveryv1.EndpointSlice
+}
+
+func (l *lastSlice) OnServiceAdd(*v1.Service)                            {}
+func (l *lastSlice) OnEndpointSliceAdd(slice *discoveryv1.EndpointSlice) { l.slice = slice }
+
+func TestSieveKeepsOfASliceJustWhatPicksAnEndpoint(t *testing.T) {
+	want := &discoveryv1.EndpointSlice{
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: "web", Name: "front-1", ResourceVersion: "7", Labels: map[string]string{discoveryv1.LabelServiceName: "front"},
+		},
+		AddressType: discoveryv1.AddressTypeIPv6,
+		Ports:       []discoveryv1.EndpointPort{{Name: new("dns"), Protocol: new(v1.ProtocolUDP), Port: new(int32(5353))}},
+		Endpoints: []discoveryv1.Endpoint{{
+			Addresses:  []string{"2001:db8::1"},
+			Conditions: discoveryv1.EndpointConditions{Ready: new(false), Serving: new(true), Terminating: new(true)},
+			NodeName:   new("worker-1"),
+			Hints: &discoveryv1.EndpointHints{
+				ForZones: []discoveryv1.ForZone{{Name: "zone-a"}},
+				ForNodes: []discoveryv1.ForNode{{Name: "worker-1"}},
+			},
+		}, {
+			// An unset condition is not a false one.
+			Addresses: []string{"2001:db8::2"},
+		}},
+	}
+	sent := want.DeepCopy()
+	sent.Annotations = map[string]string{"note": "unused"}
+	sent.Endpoints[0].TargetRef = &v1.ObjectReference{Kind: "Pod", Name: "front-abcde"}
+
+	got := &lastSlice{}
+	s := newSieve(got, []types.NamespacedName{{Namespace: "web", Name: "front"}})
+	packed, err := s.trim(sent)
+	if err != nil {
+		t.Fatal(err)
+	}
+	s.sliceHandler().OnAdd(packed, false)
+	s.OnServiceAdd(&v1.Service{ObjectMeta: metav1.ObjectMeta{Namespace: "web", Name: "front"}})
+	diff := cmp.Diff(want, got.slice)
+	if diff != "" {
+		t.Errorf("the slice that is passed on (-want +got):\n%s", diff)
+	}
+}
