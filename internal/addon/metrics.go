@@ -47,15 +47,15 @@ func serveMetrics(ctx context.Context, addr netip.AddrPort, synced <-chan struct
 	registerMetrics(synced)
 	mux := http.NewServeMux()
 	mux.Handle("/metrics", legacyregistry.Handler())
-	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second}
-	context.AfterFunc(ctx, func() { _ = server.Close() })
+	server := newBoundedServer(mux)
+	context.AfterFunc(ctx, server.close)
 
 	reported := false
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		listener, err := net.Listen("tcp", addr.String())
 		if err == nil {
 			klog.FromContext(ctx).V(2).Info("Serving metrics", "address", addr)
-			err = server.Serve(listener)
+			err = server.serve(listener)
 		}
 		if ctx.Err() == nil && !reported {
 			klog.FromContext(ctx).Info("Cannot serve metrics yet, as is usual during a rollout; still trying", "address", addr, "err", err)

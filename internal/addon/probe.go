@@ -32,17 +32,12 @@ const (
 	startPoll    = 100 * time.Millisecond
 )
 
-// probeServer answers probes on a Unix socket. During a rollout two pods share
-// the host's network, so on a TCP port the old one would answer for the new.
-type probeServer struct {
-	server http.Server
-}
-
 // answer gives the body of a response, or why the process fails a probe.
 type answer func() ([]byte, error)
 
-// serveProbes serves each answer under its name. With no path it serves nothing.
-func serveProbes(path string, answers map[string]answer) (*probeServer, error) {
+// serveProbes serves each answer under its name, on a Unix socket. During a rollout two pods share the
+// host's network, so on a TCP port the old one would answer for the new. With no path it serves nothing.
+func serveProbes(path string, answers map[string]answer) (*boundedServer, error) {
 	mux := http.NewServeMux()
 	for route, answer := range answers {
 		mux.HandleFunc("/"+route, func(w http.ResponseWriter, _ *http.Request) {
@@ -53,22 +48,18 @@ func serveProbes(path string, answers map[string]answer) (*probeServer, error) {
 			}
 		})
 	}
-	p := &probeServer{server: http.Server{Handler: mux, ReadHeaderTimeout: probeTimeout}}
+	server := newBoundedServer(mux)
 	if path == "" {
-		return p, nil
+		return server, nil
 	}
 	removeStaleSocket(path)
 	listener, err := net.Listen("unix", path)
 	if err != nil {
 		return nil, fmt.Errorf("--probe-socket: %w", err)
 	}
-	// Serve returns when the server is closed.
-	go func() { _ = p.server.Serve(listener) }()
-	return p, nil
-}
-
-func (p *probeServer) close() {
-	_ = p.server.Close()
+	// This ends when the server is closed.
+	go func() { _ = server.serve(listener) }()
+	return server, nil
 }
 
 // removeStaleSocket clears what a killed container left in its pod's volume.
