@@ -11,6 +11,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
@@ -78,7 +79,10 @@ func (a *api) watch(ctx context.Context, provider proxy.Provider, publisher conf
 	}
 	a.link.watching.Store(true)
 	sieve := newSieve(provider, published)
-	nodeInformers := a.informers(sieve.trim, "", fields.OneTermEqualSelector(metav1.ObjectNameField, a.nodeName).String())
+	nodeInformers := a.informers(sieve.trim, source{
+		client: a.client.CoreV1().RESTClient(), resource: "nodes", empty: &v1.Node{},
+		fieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, a.nodeName).String(),
+	})
 	nodes := nodeInformers.Core().V1().Nodes()
 	config.NewNodeTopologyConfig(ctx, nodes, 0, provider)
 	nodeInformers.Start(ctx.Done())
@@ -90,12 +94,18 @@ func (a *api) watch(ctx context.Context, provider proxy.Provider, publisher conf
 		klog.FromContext(ctx).Error(err, "There is no Node of this name, so no endpoint may count as local; check --hostname-override", "node", a.nodeName)
 	}
 
-	serviceInformers := a.informers(sieve.trim, "!"+apis.LabelServiceProxyName, "")
+	serviceInformers := a.informers(sieve.trim, source{
+		client: a.client.CoreV1().RESTClient(), resource: "services", empty: &v1.Service{},
+		labelSelector: "!" + apis.LabelServiceProxyName,
+	})
 	services := config.NewServiceConfig(ctx, serviceInformers.Core().V1().Services(), 0)
 	// The publisher goes first, so that a sync never sees a Service without its sockets.
 	services.RegisterEventHandler(publisher)
 	services.RegisterEventHandler(sieve)
-	sliceInformers := a.informers(sieve.trim, "!"+v1.IsHeadlessService, "")
+	sliceInformers := a.informers(sieve.trim, source{
+		client: a.client.DiscoveryV1().RESTClient(), resource: "endpointslices", empty: &discoveryv1.EndpointSlice{},
+		labelSelector: "!" + v1.IsHeadlessService,
+	})
 	// This fails only for an informer that has been stopped.
 	slices, _ := sliceInformers.Discovery().V1().EndpointSlices().Informer().AddEventHandler(sieve.sliceHandler())
 	serviceInformers.Start(ctx.Done())
@@ -106,11 +116,13 @@ func (a *api) watch(ctx context.Context, provider proxy.Provider, publisher conf
 	}
 }
 
-func (a *api) informers(trim cache.TransformFunc, labelSelector, fieldSelector string) informers.SharedInformerFactory {
-	return informers.NewSharedInformerFactoryWithOptions(a.client, 0, informers.WithTransform(trim),
-		informers.WithTweakListOptions(func(options *metav1.ListOptions) {
-			options.LabelSelector, options.FieldSelector = labelSelector, fieldSelector
-		}))
+// informers returns a factory whose informer for the source's kind follows that source.
+func (a *api) informers(trim cache.TransformFunc, from source) informers.SharedInformerFactory {
+	factory := informers.NewSharedInformerFactoryWithOptions(a.client, 0, informers.WithTransform(trim))
+	factory.InformerFor(from.empty, func(_ kubernetes.Interface, resync time.Duration) cache.SharedIndexInformer {
+		return cache.NewSharedIndexInformer(from.listWatch(trim), from.empty, resync, cache.Indexers{})
+	})
+	return factory
 }
 
 // waitForAccess returns true once the watches can work. Informers would retry
