@@ -67,8 +67,8 @@ func (l *localControlPlane) startEtcd(ctx context.Context, kubeconfig string) er
 	})
 }
 
-func (l *localControlPlane) startAPIServer(ctx context.Context) error {
-	apiServer, err := l.launchAPIServer()
+func (l *localControlPlane) startAPIServer(ctx context.Context, flags ...string) error {
+	apiServer, err := l.launchAPIServer(flags)
 	if err != nil {
 		return err
 	}
@@ -82,7 +82,7 @@ func (l *localControlPlane) startAPIServer(ctx context.Context) error {
 	})
 }
 
-func (l *localControlPlane) launchAPIServer() (*Process, error) {
+func (l *localControlPlane) launchAPIServer(flags []string) (*Process, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.apiServer != nil {
@@ -113,7 +113,7 @@ func (l *localControlPlane) launchAPIServer() (*Process, error) {
 		// No controller makes default ServiceAccounts, or lifts taints.
 		args = append(args, "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition", "--endpoint-reconciler-type=none")
 	}
-	apiServer, err := l.gateway.Start(Command{Path: "kube-apiserver", Args: args})
+	apiServer, err := l.gateway.Start(Command{Path: "kube-apiserver", Args: append(args, flags...)})
 	if err != nil {
 		return nil, err
 	}

@@ -28,7 +28,7 @@ type Cluster struct {
 
 // controlPlane hides whether the API server runs here or outside the guest.
 type controlPlane interface {
-	startAPIServer(context.Context) error
+	startAPIServer(ctx context.Context, flags ...string) error
 	stopAPIServer()
 	logs() []Log
 }
@@ -94,8 +94,9 @@ func (c *Cluster) StopAPIServer() { c.controlPlane.stopAPIServer() }
 // StartAPIServer starts the API server again after [Cluster.StopAPIServer],
 // over the same data, and waits until it is ready. Its clients, the
 // EndpointSlice controller among them, return when their own back-off ends.
-func (c *Cluster) StartAPIServer(ctx context.Context) error {
-	return c.controlPlane.startAPIServer(ctx)
+// It gets flags beside its usual ones, for this start only.
+func (c *Cluster) StartAPIServer(ctx context.Context, flags ...string) error {
+	return c.controlPlane.startAPIServer(ctx, flags...)
 }
 
 // ControlPlane returns the logs of the latest API server, and of the programs

@@ -46,7 +46,10 @@ type outerControlPlane struct {
 	cut func() // Nil while stopped.
 }
 
-func (o *outerControlPlane) startAPIServer(context.Context) error {
+func (o *outerControlPlane) startAPIServer(_ context.Context, flags ...string) error {
+	if len(flags) > 0 {
+		return fmt.Errorf("the API server runs outside this guest, and cannot be given %q", flags)
+	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.cut != nil {
