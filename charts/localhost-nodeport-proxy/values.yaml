@@ -39,7 +39,8 @@ logging:
   # text or json.
   format: text
 
-# A CPU limit would throttle every connection.
+# A CPU limit would throttle every connection. Ask for 250m where the nodes' CPUs are all taken.
+# Streams may hold half of the memory limit.
 resources:
   requests:
     cpu: 100m

@@ -15,8 +15,8 @@
 //     reaches the other side as a reset.
 //   - Open TCP connections outlive their endpoint and their Service.
 //   - An idle TCP connection holds two descriptors and two goroutines, and an idle
-//     UDP flow one of each. Neither holds a buffer or a pipe. A stalled connection
-//     holds 4 MiB at most.
+//     UDP flow one of each. Neither holds a buffer or a pipe. Busy and stalled streams
+//     share one budget of memory: see [SetStreamMemory].
 //   - One Service's trouble stays its own. Some descriptors are always left for
 //     the others and for the rest of the process, and no UDP reply goes to
 //     another client.
