@@ -67,6 +67,7 @@ func stalledSpecs() {
 			until echo p | timeout 2 nc 127.0.0.1 31998 | grep -q p; do sleep 1; done
 			/run/staller %[2]s 127.0.0.1:31998 %[3]d >/run/staller.log 2>&1 &`, inGuest(must(exec.LookPath("staller"))), direction, streams))
 		Eventually(onNode).WithArguments(ctx, "sleep 2; cat /run/staller.log").ShouldNot(BeEmpty())
+		Expect(onNode(ctx, "cat /run/staller.log")).To(Equal("stalled"))
 
 		held := 0
 		Eventually(func(g Gomega) {

@@ -6,12 +6,11 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
