@@ -91,7 +91,8 @@ func TestTransferThatMakesProgressOutlastsThePatienceForOneThatHangs(t *testing.
 	f, ends := start(t), socketPair(t)
 	took := side(takeCurrent, ends[1], slow{ends[1], minPatience + time.Second}, f.next)
 	_, err := give(paced{ends[0], patienceSince(time.Now())}, []Proxy{slowToPause{f.old, 2 * time.Second}})
-	check(t, errors.Join(err, <-took))
+	check(t, err)
+	check(t, <-took)
 	f.wantOwner(f.next)
 }
 

@@ -169,7 +169,8 @@ func (o offer) check(proxies int) error {
 			return fmt.Errorf("a part has %d bytes, and the limit is %d", p.Bytes, maxBytes)
 		}
 		if p.Descriptors < 0 || p.Descriptors > free {
-			return errors.Join(fmt.Errorf("it has room for %d more descriptors, not %d; raise its RLIMIT_NOFILE", max(free, 0), p.Descriptors), err)
+			tooFew := fmt.Errorf("it has room for %d more descriptors, not %d; raise its RLIMIT_NOFILE", max(free, 0), p.Descriptors)
+			return errors.Join(tooFew, err)
 		}
 		free -= p.Descriptors
 	}

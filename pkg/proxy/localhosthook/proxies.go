@@ -21,7 +21,8 @@ type Proxies map[v1.IPFamily]*localhostproxy.Proxy
 // Add takes a proxy, with the Config that it was made from.
 func (ps Proxies) Add(logger klog.Logger, proxy *localhostproxy.Proxy, config localhostproxy.Config) {
 	ps[config.Family] = proxy
-	logger.Info("Localhost NodePorts are served from userspace", "ipFamily", config.Family, "addresses", config.Addresses, "udp", config.UDP)
+	logger.Info("Localhost NodePorts are served from userspace",
+		"ipFamily", config.Family, "addresses", config.Addresses, "udp", config.UDP)
 }
 
 // Run calls serve. Once that has returned or the process is told to stop, it calls

@@ -25,7 +25,8 @@ const syncPause = 10 * time.Millisecond
 // names of the entries that have changed. It must not keep or edit the maps.
 // *localhostproxy.Proxy is one.
 type Reconciler interface {
-	SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string, changed []proxy.ServicePortName)
+	SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap,
+		topologyLabels map[string]string, changed []proxy.ServicePortName)
 }
 
 // Config says whom a Provider feeds.

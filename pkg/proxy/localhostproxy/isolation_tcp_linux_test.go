@@ -9,11 +9,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
 
 // silentPods returns n pods that drop SYNs, for the price of one socket.

@@ -12,14 +12,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
-
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
 
 // descriptors returns what each of the process's descriptors refers to, in a

@@ -11,12 +11,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
-
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/klog/v2"
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
 
 func TestOnlySelectedLoopbackAddressesAreServed(t *testing.T) {

@@ -3,13 +3,12 @@ package ports
 import (
 	"time"
 
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
-
 	"k8s.io/utils/clock"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/dial"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/relay"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/udp"
 )
