@@ -66,9 +66,11 @@ func (c *Conn) move(from, to *side, events int16, p *pipe) (more bool) {
 	if p != nil && from.window.isBusy() && c.splice(from, to, p) {
 		return true
 	}
-	size := bufferSize
+	// A quiet direction reads just enough to turn busy. After one large read the kernel may
+	// grow the buffer tenfold, and the sender may fill it before the budget has been asked.
+	size := largeBatch
 	if from.window.isBusy() {
-		size = min(size, from.window.unsentLimit())
+		size = min(bufferSize, from.window.unsentLimit())
 	}
 	n := c.copy(from, to, size)
 	if n == size {
