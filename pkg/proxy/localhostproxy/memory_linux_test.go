@@ -194,6 +194,28 @@ func TestServiceThatHasItsShareOfTheMemoryGetsNoNewClientsUntilItsStreamsCalmDow
 	wantRelayed(t, client, server)
 }
 
+func TestNewStreamsStartSmallOnceTheirServiceHasSpentItsLargeBuffers(t *testing.T) {
+	withStreamMemory(t, 4<<20)
+	f := start(t, withoutParallelDials)
+	p := f.distantPod()
+	addr := f.set(f.service(), p)
+	f.keepOwnEndsSmall(p)
+	for streamMemoryInUse(t) < 4<<20/4 {
+		_, server := f.connect(addr, p)
+		stall(t, server)
+	}
+	bufferOf := func(client, server *net.TCPConn) int {
+		wantRelayed(t, client, server)
+		return socketOption(t, otherEnd(t, server), unix.SOL_SOCKET, unix.SO_RCVBUF)
+	}
+	if size := bufferOf(f.connect(addr, p)); size > sock.QuietBuffer/2 {
+		t.Errorf("its new stream has a buffer of %d KiB", size>>10)
+	}
+	if size := bufferOf(f.pair()); size < sock.QuietBuffer {
+		t.Errorf("another Service's has only %d KiB", size>>10)
+	}
+}
+
 func TestStreamThatHasCalmedDownGetsItsWindowBack(t *testing.T) {
 	f := start(t)
 	client, server := f.pair()

@@ -123,6 +123,10 @@ func (r *Relay) Join(service link.Service, client, endpoint *sock.Conn, endpoint
 	}
 	c.client.window.claim.Service = service
 	c.endpoint.window.claim.Service = service
+	if !r.options.Memory.HasLargeBuffers(service) {
+		c.client.startSmall()
+		c.endpoint.startSmall()
+	}
 	if endpointErr != nil {
 		c.endpoint.die(endpointErr)
 	}

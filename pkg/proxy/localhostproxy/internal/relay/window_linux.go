@@ -49,6 +49,13 @@ func (w *window) receiveLimit() int {
 	return w.allowed - w.unsentLimit()
 }
 
+// startSmall is for a Service that has spent its large buffers. On a slow node
+// the sender would fill a quiet buffer before the first batch shows that it is busy.
+func (s *side) startSmall() {
+	s.window.setPath(sock.Path(s.FD))
+	sock.CapReceiveBuffer(s.FD, s.window.least-smallUnsent)
+}
+
 // noteBusy follows each batch that is large, or has filled the destination.
 func (c *Conn) noteBusy(from, to *side) {
 	if !from.window.isBusy() {

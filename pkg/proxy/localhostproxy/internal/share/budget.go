@@ -80,7 +80,7 @@ func (b *Budget) Allow(c *Claim, least, wanted int) int {
 		b.add(c.Service, spender{claims: 1})
 	}
 	s := b.spenders[c.Service]
-	forLargeBuffers := (b.limit - b.used + s.used) / 5
+	forLargeBuffers := b.forLargeBuffers(s)
 	evenShare := forLargeBuffers / s.claims
 	unspent := forLargeBuffers - (s.used - c.size())
 	room := min(evenShare, unspent)
@@ -90,6 +90,18 @@ func (b *Budget) Allow(c *Claim, least, wanted int) int {
 	}
 	b.resize(c, max(wanted, least), c.held)
 	return c.allowed
+}
+
+// HasLargeBuffers reports whether a Service port has yet to spend what it may on those.
+func (b *Budget) HasLargeBuffers(service link.Service) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	s := b.spenders[service]
+	return s.used < b.forLargeBuffers(s)
+}
+
+func (b *Budget) forLargeBuffers(s spender) int {
+	return (b.limit - b.used + s.used) / 5
 }
 
 // Hold notes how many bytes a stream was found to hold.
