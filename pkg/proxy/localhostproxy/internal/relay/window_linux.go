@@ -15,7 +15,7 @@ const (
 	// smallUnsent is what a socket may have yet to send, unless its stream has been allowed more.
 	smallUnsent = 16 << 10
 	// smallBuffer is the least receive buffer. It must also hold a few segments, or the sender stalls.
-	smallBuffer      = 48 << 10
+	smallBuffer      = 32 << 10
 	segmentsInBuffer = 3
 	// A stream is quiet again after so many rounds of upkeep without a large batch.
 	calmRounds = 5
