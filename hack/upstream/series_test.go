@@ -51,15 +51,19 @@ func writeFiles(t *testing.T, files map[string]string) string {
 	return dir
 }
 
-func TestWholePackageGoesUpstreamUnderKubernetesNames(t *testing.T) {
+func TestPackageGoesUpstreamUnderKubernetesNamesWithoutTheAddonsFiles(t *testing.T) {
 	const dir = "pkg/proxy/localhostproxy"
 	patched := patchedTree(t)
 	var names []string
 	for _, entry := range must(os.ReadDir(filepath.Join(repoRoot, dir))) {
-		if name := path.Join(dir, entry.Name()); entry.Type().IsRegular() && patched.changed[name] != nil {
+		name := path.Join(dir, entry.Name())
+		wanted := entry.Type().IsRegular() && !strings.HasPrefix(entry.Name(), "addon")
+		included := patched.changed[name] != nil
+		if included != wanted {
+			t.Errorf("the series has %s: %t, want %t", name, included, wanted)
+		}
+		if included {
 			names = append(names, entry.Name())
-		} else if entry.Type().IsRegular() {
-			t.Errorf("the series lacks %s", name)
 		}
 	}
 	if !slices.Contains(names, "OWNERS") || !slices.ContainsFunc(names, func(name string) bool { return strings.HasSuffix(name, "_test.go") }) {
