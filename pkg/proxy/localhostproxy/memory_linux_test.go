@@ -200,9 +200,11 @@ func TestNewStreamsStartSmallOnceTheirServiceHasSpentItsLargeBuffers(t *testing.
 	p := f.distantPod()
 	addr := f.set(f.service(), p)
 	f.keepOwnEndsSmall(p)
-	for streamMemoryInUse(t) < 4<<20/4 {
+	for streamMemoryInUse(t) < 4<<20/3 {
 		_, server := f.connect(addr, p)
 		stall(t, server)
+		// From then on it counts as what it holds, which may be less than it was allowed.
+		f.passSeconds(1)
 	}
 	bufferOf := func(client, server *net.TCPConn) int {
 		wantRelayed(t, client, server)
