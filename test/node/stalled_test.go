@@ -60,12 +60,15 @@ func stalledSpecs() {
 		DeferCleanup(here, "kubectl delete service greedy-"+direction)
 
 		// Otherwise the guest's own limit on TCP's memory would be reached before the pod's.
-		DeferCleanup(onNode, "killall staller || true; cat /run/tcp_mem >/proc/sys/net/ipv4/tcp_mem")
+		DeferCleanup(func(ctx context.Context) {
+			onNode(ctx, "while killall staller; do sleep 1; done; cat /run/tcp_mem >/proc/sys/net/ipv4/tcp_mem")
+			Eventually(socketMemory).WithArguments(ctx, cgroup).Should(BeNumerically("<", 4<<20))
+		})
 		onNode(ctx, fmt.Sprintf(`cd /proc/sys/net/ipv4; cat tcp_mem >/run/tcp_mem; echo 1000000 1000000 1000000 >tcp_mem
-			cp %[1]s /run/staller; ulimit -n 8192
-			nsenter -t $(pidof docker-registry) -n /run/staller serve 5001 >/dev/null 2>&1 &
+			cp %[1]s /run/staller; ulimit -n 8192; : >/run/staller.log
+			nsenter -t $(pidof docker-registry) -n /run/staller serve 5001 >>/run/staller.log 2>&1 &
 			until echo p | timeout 2 nc 127.0.0.1 31998 | grep -q p; do sleep 1; done
-			/run/staller %[2]s 127.0.0.1:31998 %[3]d >/run/staller.log 2>&1 &`, inGuest(must(exec.LookPath("staller"))), direction, streams))
+			/run/staller %[2]s 127.0.0.1:31998 %[3]d >>/run/staller.log 2>&1 &`, inGuest(must(exec.LookPath("staller"))), direction, streams))
 		Eventually(onNode).WithArguments(ctx, "sleep 2; cat /run/staller.log").ShouldNot(BeEmpty())
 		Expect(onNode(ctx, "cat /run/staller.log")).To(Equal("stalled"))
 
