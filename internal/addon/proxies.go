@@ -7,8 +7,21 @@ import (
 
 	"k8s.io/kubernetes/pkg/proxy"
 
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostprovider"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
+
+// announcing calls synced after each sync of a Reconciler.
+type announcing struct {
+	localhostprovider.Reconciler
+	synced func()
+}
+
+func (a announcing) SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string,
+	changed []proxy.ServicePortName) {
+	a.Reconciler.SyncChanged(services, endpoints, topologyLabels, changed)
+	a.synced()
+}
 
 // dualStack makes one of the two families' proxies.
 type dualStack struct {
@@ -51,6 +64,9 @@ func (d dualStack) Expect(client localhostproxy.Socket) (arrived <-chan struct{}
 func (d dualStack) Busy(port localhostproxy.Socket) bool {
 	return d.of(port).Busy(port)
 }
+
+// Doubt does nothing while the core learns of its endpoints from clients alone.
+func (d dualStack) Doubt(localhostproxy.Socket) {}
 
 func (d dualStack) of(socket localhostproxy.Socket) *localhostproxy.Addon {
 	if socket.Address.Addr().Is4() {

@@ -29,7 +29,7 @@ import (
 const (
 	// bindGrace outlasts a rollout, during which the old pod holds every port.
 	bindGrace = 30 * time.Second
-	// redirectOverlap is how long the redirect stays after a hand-over, until the successor's has the ports.
+	// redirectOverlap is how long the redirect stays for a successor that has not taken its routes, and must make its own.
 	redirectOverlap = time.Second
 )
 
@@ -89,9 +89,10 @@ func run(ctx context.Context, opts *options) error {
 func (a *addon) assemble(ctx context.Context, recorder events.EventRecorder) error {
 	var changed func()
 	var redirecting selfcheck.Redirect
+	var bequeathing handover.Redirect
 	if a.kernelRedirect {
-		a.redirector = redirect.New(a.logger, a.cgroupRoot)
-		changed, redirecting = a.redirector.Changed, a.redirector
+		a.redirector = redirect.New(a.logger, a.cgroupRoot, &a.proxies)
+		changed, redirecting, bequeathing = a.redirector.Changed, a.redirector, a.redirector
 	}
 	a.byFamily = localhosthook.Proxies{}
 	reconcilers := map[v1.IPFamily]localhostprovider.Reconciler{}
@@ -106,6 +107,9 @@ func (a *addon) assemble(ctx context.Context, recorder events.EventRecorder) err
 		}
 		a.byFamily.Add(a.logger, proxy.Proxy, config)
 		proxies[family], reconcilers[family] = proxy, proxy
+		if a.redirector != nil {
+			reconcilers[family] = announcing{proxy, a.redirector.Synced}
+		}
 	}
 	a.proxies = dualStack{proxies[v1.IPv4Protocol], proxies[v1.IPv6Protocol]}
 	a.provider = localhostprovider.New(localhostprovider.Config{NodeName: a.nodeName, Reconcilers: reconcilers, ExtraServices: publish.Services(a.published)})
@@ -125,6 +129,7 @@ func (a *addon) assemble(ctx context.Context, recorder events.EventRecorder) err
 	if a.secret.Name != "" {
 		a.peer = handover.New(a.logger, handover.Config{
 			NodeName: a.nodeName, Proxies: []handover.Proxy{a.proxies.ipv4, a.proxies.ipv6}, Current: a.api.link.isCurrent,
+			Redirect: bequeathing,
 			LoadKey: func(ctx context.Context) ([]byte, error) {
 				return handover.LoadKey(ctx, a.api.client.CoreV1().Secrets(a.secret.Namespace), a.secret.Name)
 			},
@@ -176,7 +181,7 @@ func (a *addon) serve(ctx context.Context) error {
 		})
 	}
 	if a.redirector != nil {
-		workers.Go(func() { a.redirector.Run(serving, a.proxies.Ports) })
+		workers.Go(func() { a.redirector.Run(serving) })
 	}
 	var forwarder *rootless.Forwarder
 	if a.rootlessKitSocket != "" {
@@ -205,7 +210,7 @@ func (a *addon) serve(ctx context.Context) error {
 func (a *addon) letGo(ctx context.Context) {
 	handedOver := a.peer != nil && isClosed(a.provider.Synced()) && a.peer.HandOver(ctx)
 	if a.redirector != nil {
-		if handedOver {
+		if handedOver && a.redirector.HasRoutes() {
 			time.Sleep(redirectOverlap)
 		}
 		a.redirector.Close()

@@ -65,7 +65,7 @@ func (a *addon) status() ([]byte, error) {
 		report.Synced, report.Cause = false, err.Error()
 	}
 	if a.redirector != nil {
-		report.Redirect = &status.Redirect{Attached: a.redirector.Failure() == nil}
+		report.Redirect = &status.Redirect{Attached: a.redirector.Failure() == nil, Gap: a.redirector.Gap()}
 		if err := a.redirector.Failure(); err != nil {
 			report.Redirect.Cause = err.Error()
 		}
@@ -75,12 +75,13 @@ func (a *addon) status() ([]byte, error) {
 		port := status.Port{
 			Address: p.Address, Protocol: p.Protocol, Service: p.Service.String(), State: p.State,
 			Endpoints: p.Endpoints, Connections: connections[p.Socket], Cause: p.Cause, Fix: p.Fix,
-			Redirected: a.redirector != nil && a.redirector.Redirects(p.Socket),
 		}
-		if fault, found := faults[p.Socket]; port.Redirected && takesClients(p) {
-			// Its cluster IP answers, whatever the relay has met before.
-			port.State, port.Cause, port.Fix = localhostproxy.Serving, "", ""
-		} else if found && takesClients(p) {
+		if a.redirector != nil {
+			port.Redirected, port.NotRedirected = a.redirector.HasRoute(p.Socket), a.redirector.WhyNot(p)
+		}
+		// The self-check's last word is about the relay, which a port may have left since.
+		needsRelay := a.redirector == nil || !a.redirector.Redirects(p.Socket)
+		if fault, found := faults[p.Socket]; found && needsRelay && takesClients(p) {
 			port.State, port.Cause, port.Fix = status.Intercepted, fault.Cause, fault.Fix
 		}
 		report.Ports = append(report.Ports, port)

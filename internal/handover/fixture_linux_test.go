@@ -136,7 +136,11 @@ func (f *fixture) peer(proxy *localhostproxy.Addon, node string, key []byte) (p 
 func alwaysCurrent() bool { return true }
 
 func takeCurrent(w wire, proxies []Proxy) (int, error) {
-	return take(w, proxies, alwaysCurrent)
+	return take(w, proxies, alwaysCurrent, noRedirect{})
+}
+
+func giveSockets(w wire, proxies []Proxy) (int, error) {
+	return give(w, proxies, bequest{})
 }
 
 func (f *fixture) run(config Config) (p *Peer, stopRunning func()) {

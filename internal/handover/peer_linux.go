@@ -24,7 +24,9 @@ type Config struct {
 	NodeName string
 	// Proxies must be in the same order in every release.
 	Proxies []Proxy
-	LoadKey func(context.Context) ([]byte, error)
+	// Redirect is nil if it is off.
+	Redirect Redirect
+	LoadKey  func(context.Context) ([]byte, error)
 	// Current reports whether the proxies' view of the cluster is known to be up to date.
 	Current func() bool
 }
@@ -44,6 +46,9 @@ type Peer struct {
 // New returns a Peer, which does nothing until Run.
 func New(logger klog.Logger, config Config) *Peer {
 	registerMetric()
+	if config.Redirect == nil {
+		config.Redirect = noRedirect{}
+	}
 	return &Peer{logger: logger, config: config, signer: signer{node: config.NodeName}, ready: make(chan struct{})}
 }
 

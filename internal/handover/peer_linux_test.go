@@ -90,7 +90,7 @@ func (s slowToPause) Pause() localhostproxy.Snapshot {
 func TestTransferThatMakesProgressOutlastsThePatienceForOneThatHangs(t *testing.T) {
 	f, ends := start(t), socketPair(t)
 	took := side(takeCurrent, ends[1], slow{ends[1], minPatience + time.Second}, f.next)
-	_, err := give(paced{ends[0], patienceSince(time.Now())}, []Proxy{slowToPause{f.old, 2 * time.Second}})
+	_, err := giveSockets(paced{ends[0], patienceSince(time.Now())}, []Proxy{slowToPause{f.old, 2 * time.Second}})
 	check(t, err)
 	check(t, <-took)
 	f.wantOwner(f.next)
@@ -98,7 +98,7 @@ func TestTransferThatMakesProgressOutlastsThePatienceForOneThatHangs(t *testing.
 
 func TestTransferThatMakesNoProgressIsGivenUp(t *testing.T) {
 	f, ends := start(t), socketPair(t)
-	if _, err := give(paced{ends[0], func() time.Duration { return time.Millisecond }}, []Proxy{f.old}); err == nil {
+	if _, err := giveSockets(paced{ends[0], func() time.Duration { return time.Millisecond }}, []Proxy{f.old}); err == nil {
 		t.Fatal("a successor that says nothing has taken over")
 	}
 	f.wantOwner(f.old)

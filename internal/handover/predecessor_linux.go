@@ -19,6 +19,7 @@ var errNoSuccessor = errors.New("no successor on this node is ready for it")
 // the proxies still have it. It tries each successor once.
 func (p *Peer) HandOver(ctx context.Context) bool {
 	var failures []error
+	routes := bequest{p.config.Redirect.Routes(), p.config.Redirect.Close}
 	for tried := sets.New(p.name); ; {
 		next, err := p.findSuccessor(ctx, tried)
 		if err != nil {
@@ -27,7 +28,7 @@ func (p *Peer) HandOver(ctx context.Context) bool {
 		}
 		tried.Insert(next.name)
 		began := time.Now()
-		sockets, err := give(paced{socket{next.conn}, patienceSince(began)}, p.config.Proxies)
+		sockets, err := give(paced{socket{next.conn}, patienceSince(began)}, p.config.Proxies, routes)
 		_ = next.conn.Close()
 		if err == nil {
 			p.logger.Info("Handed over to the successor", "sockets", sockets, "pause", time.Since(began))

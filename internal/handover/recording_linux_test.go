@@ -87,7 +87,7 @@ func TestVersion1IsSpokenAsRecorded(t *testing.T) {
 
 	w = &tape{unplayed: successor}
 	check(t, s.meetSuccessor(w, name, predecessor[0]))
-	if _, err := give(w, proxies); err != nil || !cmp.Equal(w.sent, predecessor) {
+	if _, err := giveSockets(w, proxies); err != nil || !cmp.Equal(w.sent, predecessor) {
 		t.Errorf("as the predecessor it failed with %v, and sent %q", err, w.sent)
 	}
 }

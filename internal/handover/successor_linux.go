@@ -142,7 +142,7 @@ func (p *Peer) takeOver(ctx context.Context, conn *net.UnixConn) {
 	defer forget()
 	began := time.Now()
 	patience := func() time.Duration { return successorPatience }
-	sockets, err := take(paced{socket{conn}, patience}, p.config.Proxies, p.config.Current)
+	sockets, err := take(paced{socket{conn}, patience}, p.config.Proxies, p.config.Current, p.config.Redirect)
 	outcome := taken
 	if errors.As(err, new(refusal)) {
 		outcome = refused

@@ -1,6 +1,7 @@
 package handover
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -17,7 +18,7 @@ const (
 	chunkSize = 64 << 10
 	// batchSize is the most descriptors that the kernel puts in one message.
 	batchSize = 253
-	// maxBytes bounds one family's data.
+	// maxBytes bounds one family's data, and the routes.
 	maxBytes = 64 << 20
 )
 
@@ -34,6 +35,8 @@ type Proxy interface {
 type offer struct {
 	Version int    `json:"version"`
 	Parts   []part `json:"parts"`
+	// Routes is the size of the kernel redirect's, which follow only if the answer asks for them.
+	Routes int `json:"routes,omitempty"`
 }
 
 type part struct {
@@ -41,9 +44,10 @@ type part struct {
 	Descriptors int `json:"descriptors"`
 }
 
-// answer follows the offer, and then the last part.
+// answer follows the offer, the routes if they are sent, and the last part.
 type answer struct {
-	Refusal string `json:"refusal,omitempty"`
+	Refusal    string `json:"refusal,omitempty"`
+	SendRoutes bool   `json:"sendRoutes,omitempty"`
 }
 
 // refusal is why a successor will not take over.
@@ -53,14 +57,14 @@ func (r refusal) Error() string { return "the successor refuses: " + string(r) }
 
 // give returns how many sockets the successor has taken. With an error, the proxies
 // have them all still.
-func give(w wire, proxies []Proxy) (sockets int, err error) {
+func give(w wire, proxies []Proxy, b bequest) (sockets int, err error) {
 	var snapshots []localhostproxy.Snapshot
 	for _, proxy := range proxies {
 		s := proxy.Pause()
 		snapshots = append(snapshots, s)
 		sockets += len(s.Descriptors)
 	}
-	err = sendSnapshots(w, snapshots)
+	err = sendSnapshots(w, snapshots, b)
 	for _, proxy := range proxies {
 		if err == nil {
 			proxy.Relinquish()
@@ -71,22 +75,26 @@ func give(w wire, proxies []Proxy) (sockets int, err error) {
 	return sockets, err
 }
 
-func sendSnapshots(w wire, snapshots []localhostproxy.Snapshot) error {
-	o := offer{Version: version}
+func sendSnapshots(w wire, snapshots []localhostproxy.Snapshot, b bequest) error {
+	o := offer{Version: version, Routes: len(b.routes)}
 	for _, s := range snapshots {
 		o.Parts = append(o.Parts, part{len(s.Data), len(s.Descriptors)})
 	}
 	if err := sendJSON(w, o); err != nil {
 		return err
 	}
-	if err := receiveAnswer(w); err != nil {
+	accepted, err := receiveJSON[answer](w)
+	if err := cmp.Or(err, accepted.err()); err != nil {
 		return err
 	}
+	if accepted.SendRoutes {
+		if err := b.send(w); err != nil {
+			return err
+		}
+	}
 	for _, s := range snapshots {
-		for chunk := range slices.Chunk(s.Data, chunkSize) {
-			if err := w.send(chunk, nil); err != nil {
-				return err
-			}
+		if err := sendData(w, s.Data); err != nil {
+			return err
 		}
 		for batch := range slices.Chunk(s.Descriptors, batchSize) {
 			if err := w.send([]byte{0}, batch); err != nil {
@@ -94,7 +102,7 @@ func sendSnapshots(w wire, snapshots []localhostproxy.Snapshot) error {
 			}
 		}
 	}
-	err := receiveAnswer(w)
+	err = receiveAnswer(w)
 	if err != nil && !errors.As(err, new(refusal)) {
 		// The answer may be on its way even now. After this it has come, or never will.
 		if w.deafen(); receiveAnswer(w) == nil {
@@ -106,20 +114,34 @@ func sendSnapshots(w wire, snapshots []localhostproxy.Snapshot) error {
 
 func receiveAnswer(w wire) error {
 	a, err := receiveJSON[answer](w)
-	if err == nil && a.Refusal != "" {
+	return cmp.Or(err, a.err())
+}
+
+func (a answer) err() error {
+	if a.Refusal != "" {
 		return refusal(a.Refusal)
 	}
-	return err
+	return nil
 }
 
 // take returns how many sockets the proxies have taken. With an error, they have none.
-func take(w wire, proxies []Proxy, current func() bool) (sockets int, err error) {
+func take(w wire, proxies []Proxy, current func() bool, redirect Redirect) (sockets int, err error) {
 	o, err := receiveJSON[offer](w)
 	if err != nil && o.Version == 0 {
 		return 0, err
 	}
-	if err := respond(w, errors.Join(o.check(len(proxies)), err)); err != nil {
+	if fault := errors.Join(o.check(len(proxies)), err); fault != nil {
+		return 0, respond(w, fault)
+	}
+	if err := sendJSON(w, answer{SendRoutes: o.Routes > 0}); err != nil {
 		return 0, err
+	}
+	if o.Routes > 0 {
+		settle, err := inheritRoutes(w, o.Routes, redirect)
+		defer settle()
+		if err != nil {
+			return 0, err
+		}
 	}
 
 	var received []int
@@ -163,6 +185,9 @@ func (o offer) check(proxies int) error {
 	if len(o.Parts) != proxies {
 		return fmt.Errorf("the offer has %d parts, not %d", len(o.Parts), proxies)
 	}
+	if o.Routes > maxBytes {
+		return fmt.Errorf("the routes have %d bytes, and the limit is %d", o.Routes, maxBytes)
+	}
 	free, err := freeDescriptors()
 	for _, p := range o.Parts {
 		if p.Bytes < 0 || p.Bytes > maxBytes {
@@ -188,12 +213,8 @@ func freeDescriptors() (int, error) {
 
 // receiveSnapshot returns the descriptors that have come, even with an error.
 func receiveSnapshot(w wire, p part) (s localhostproxy.Snapshot, err error) {
-	for len(s.Data) < p.Bytes {
-		chunk, err := receiveExactly(w, min(p.Bytes-len(s.Data), chunkSize))
-		if err != nil {
-			return s, err
-		}
-		s.Data = append(s.Data, chunk...)
+	if s.Data, err = receiveData(w, p.Bytes); err != nil {
+		return s, err
 	}
 	for len(s.Descriptors) < p.Descriptors {
 		_, batch, err := w.receive(1, min(p.Descriptors-len(s.Descriptors), batchSize))

@@ -80,7 +80,7 @@ func atEachStep(t *testing.T, test func(t *testing.T, f *fixture, old, next sock
 
 func TestSuccessorThatDiesLeavesEverythingWithThePredecessor(t *testing.T) {
 	atEachStep(t, func(t *testing.T, f *fixture, old, next socket, step int) {
-		gave, took := side(give, old, old, f.old), side(takeCurrent, next, die(next, step), f.next)
+		gave, took := side(giveSockets, old, old, f.old), side(takeCurrent, next, die(next, step), f.next)
 		if <-gave == nil || <-took == nil {
 			t.Fatal("a side thinks that it has succeeded")
 		}
@@ -94,7 +94,7 @@ func TestSuccessorThatHangsHoldsUpNoEndingAndTakesNothingWhenItWakes(t *testing.
 		aborting, abortingServer := f.connect()
 		closing, closingServer := f.connect()
 		hanging, resume := hang(next, old, step, 200*time.Millisecond)
-		gave, took := side(give, old, old, f.old), side(takeCurrent, next, hanging, f.next)
+		gave, took := side(giveSockets, old, old, f.old), side(takeCurrent, next, hanging, f.next)
 		if <-gave == nil {
 			t.Fatal("the predecessor has let go")
 		}
@@ -122,7 +122,7 @@ func TestPredecessorThatHangsOrDiesLeavesOneOwner(t *testing.T) {
 				timeout = patience
 			}
 			hanging, resume := hang(old, next, step, timeout)
-			gave, took := side(give, old, hanging, f.old), side(takeCurrent, next, next, f.next)
+			gave, took := side(giveSockets, old, hanging, f.old), side(takeCurrent, next, next, f.next)
 			takeErr := <-took
 			// Its own deadline has passed meanwhile.
 			_ = old.SetDeadline(time.Now())
@@ -138,7 +138,7 @@ func TestPredecessorThatHangsOrDiesLeavesOneOwner(t *testing.T) {
 			dying := &killed{Proxy: f.old}
 			died := make(chan struct{})
 			go func() {
-				_, _ = give(die(old, step), []Proxy{dying})
+				_, _ = giveSockets(die(old, step), []Proxy{dying})
 				close(died)
 			}()
 			takeErr := <-side(takeCurrent, next, next, f.next)
@@ -177,11 +177,12 @@ func TestWhatASuccessorCannotTakeIsRefusedWithTheReason(t *testing.T) {
 		"the snapshot has format version 7": {`{"version":1,"ports"`, `{"version":7,"ports"`},
 		"raise its RLIMIT_NOFILE":           {`"descriptors":3`, `"descriptors":2000000000`},
 		"the limit is":                      {`"bytes":`, `"bytes":9999999`},
+		"the routes have":                   {`"parts":[`, `"routes":999999999,"parts":[`},
 		"2 parts":                           {`"parts":[`, `"parts":[{},`},
 	} {
 		t.Run(want, func(t *testing.T) {
 			f, ends := start(t), socketPair(t)
-			gave, took := side(give, ends[0], edited{ends[0], strings.NewReplacer(edit...)}, f.old), side(takeCurrent, ends[1], ends[1], f.next)
+			gave, took := side(giveSockets, ends[0], edited{ends[0], strings.NewReplacer(edit...)}, f.old), side(takeCurrent, ends[1], ends[1], f.next)
 			for _, err := range []error{<-gave, <-took} {
 				if !errors.As(err, new(refusal)) || !strings.Contains(err.Error(), want) {
 					t.Errorf("the error is %v", err)

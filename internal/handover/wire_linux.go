@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -91,6 +92,26 @@ func receiveExactly(w wire, size int) ([]byte, error) {
 		err = fmt.Errorf("a message has %d bytes, not %d", len(message), size)
 	}
 	return message, err
+}
+
+func sendData(w wire, data []byte) error {
+	for chunk := range slices.Chunk(data, chunkSize) {
+		if err := w.send(chunk, nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func receiveData(w wire, size int) (data []byte, err error) {
+	for len(data) < size {
+		chunk, err := receiveExactly(w, min(size-len(data), chunkSize))
+		if err != nil {
+			return nil, err
+		}
+		data = append(data, chunk...)
+	}
+	return data, nil
 }
 
 // maxJSON bounds an offer and an answer.

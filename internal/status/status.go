@@ -37,6 +37,8 @@ type Redirect struct {
 	Attached bool `json:"attached"`
 	// Cause says why it is not.
 	Cause string `json:"cause,omitempty"`
+	// Gap says which of the node's processes it misses, if any are known.
+	Gap string `json:"gap,omitempty"`
 }
 
 // Port is one socket.
@@ -50,6 +52,8 @@ type Port struct {
 	Redirected  bool                     `json:"redirected,omitempty"`
 	Cause       string                   `json:"cause,omitempty"`
 	Fix         string                   `json:"fix,omitempty"`
+	// NotRedirected says why some or all clients are relayed, though the kernel redirect was asked for.
+	NotRedirected string `json:"notRedirected,omitempty"`
 }
 
 // Sort orders the ports by number.
@@ -100,10 +104,16 @@ func (r Report) WriteTable(out io.Writer) error {
 	if r.Redirect != nil && !r.Redirect.Attached {
 		fmt.Fprintf(&text, "The kernel redirect is off, and every port is relayed: %s\n", plain(r.Redirect.Cause))
 	}
+	if r.Redirect != nil && r.Redirect.Gap != "" {
+		fmt.Fprintf(&text, "The kernel redirect misses some clients: %s\n", plain(r.Redirect.Gap))
+	}
 	text.WriteString("\n" + rows[0])
 	for i, p := range r.Ports {
-		if text.WriteString(rows[1+i]); p.Cause != "" {
+		text.WriteString(rows[1+i])
+		if p.Cause != "" {
 			fmt.Fprintf(&text, "    Cause: %s\n    Fix:   %s\n", plain(p.Cause), plain(p.Fix))
+		} else if p.NotRedirected != "" && !p.Redirected && r.Redirect != nil && r.Redirect.Attached {
+			fmt.Fprintf(&text, "    Note:  %s\n", plain(p.NotRedirected))
 		}
 	}
 	_, err := io.WriteString(out, text.String())

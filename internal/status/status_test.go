@@ -46,3 +46,25 @@ func TestEveryStateIsAFaultButServingAndThoseOfProtocols(t *testing.T) {
 		t.Error("a process that has not synced has no fault")
 	}
 }
+
+func TestTableSaysWhatTheRedirectLeavesToTheRelay(t *testing.T) {
+	r := Report{Version: "v1", Node: "node", Synced: true, Redirect: &Redirect{Attached: true, Gap: "some"}, Ports: []Port{
+		{Address: netip.MustParseAddrPort("[::1]:30080"), Protocol: "TCP", Service: "a/b", State: localhostproxy.Serving, NotRedirected: "Why."},
+		{Address: netip.MustParseAddrPort("[::1]:30081"), Protocol: "TCP", Service: "a/c", State: localhostproxy.Serving, NotRedirected: "Some.", Redirected: true},
+	}}
+	var got strings.Builder
+	if err := r.WriteTable(&got); err != nil {
+		t.Fatal(err)
+	}
+	const want = `Version v1 on node node: synced
+The kernel redirect misses some clients: some
+
+ADDRESS      PROTOCOL  SERVICE  STATE                ENDPOINTS  CONNECTIONS
+[::1]:30080  TCP       a/b      serving              0          0
+    Note:  Why.
+[::1]:30081  TCP       a/c      serving, redirected  0          0
+`
+	if diff := cmp.Diff(want, got.String()); diff != "" {
+		t.Error(diff)
+	}
+}

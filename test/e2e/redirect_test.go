@@ -5,7 +5,6 @@ package e2e
 import (
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -23,58 +22,6 @@ import (
 	"github.com/localhostproxy/localhostproxy/test/cluster"
 )
 
-// needsBPF marks the specs that hack/lib-e2e.sh leaves to the guest where the machine cannot run them.
-var needsBPF = Label("BPF")
-
-// redirectFixture has the suite in a cgroup of its own, which is all that the hook is attached to.
-type redirectFixture struct {
-	*fixture
-	cgroup string
-}
-
-func newRedirectFixture(ctx context.Context, mode string) redirectFixture {
-	GinkgoHelper()
-	cgroup, leave, err := cluster.EnterChildCgroup()
-	if err != nil {
-		skipLoudly(fmt.Sprintf("%v; MODE=ipvs runs this in the guest", err))
-	}
-	DeferCleanup(leave)
-	return redirectFixture{newFixture(ctx, mode, cluster.DualStack), cgroup}
-}
-
-func (f redirectFixture) start(ctx context.Context, more ...string) *addonPod {
-	GinkgoHelper()
-	addon := f.addonNew(ctx, append(more, "--kernel-redirect", "--cgroup-root="+f.cgroup)...)
-	addon.command.Capabilities = cluster.BPFCapabilities
-	return addon.start().awaitReady(ctx)
-}
-
-func (f redirectFixture) awaitRedirected(ctx context.Context, ports int) {
-	GinkgoHelper()
-	Eventually(f.metric(ctx, "redirected_ports")).Should(BeEquivalentTo(ports))
-}
-
-// askWith asks from a socket of one family that prepare has set up. It also returns the peer that the client sees.
-func (f redirectFixture) askWith(domain int, addr netip.AddrPort, prepare func(fd int) error) (name, peer string) {
-	GinkgoHelper()
-	var fd int
-	Expect(f.local.Do(func() (err error) {
-		fd, err = unix.Socket(domain, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-		return err
-	})).To(Succeed())
-	file := closeLater(os.NewFile(uintptr(fd), "client"))
-	to := unix.Sockaddr(&unix.SockaddrInet6{Addr: addr.Addr().As16(), Port: int(addr.Port())})
-	if domain == unix.AF_INET {
-		to = &unix.SockaddrInet4{Addr: addr.Addr().As4(), Port: int(addr.Port())}
-	}
-	Expect(prepare(fd)).To(Succeed())
-	Expect(unix.Connect(fd, to)).To(Succeed())
-	conn := closeLater(must(net.FileConn(file)))
-	return must(askOver(conn)), conn.RemoteAddr().String()
-}
-
-func asItIs(int) error { return nil }
-
 var _ = describeModes("add-on's kernel redirect", allModes, func(mode string) {
 	It("carries TCP at both loopbacks past the relay, and clients see loopback as their peer", func(ctx context.Context) {
 		f := newRedirectFixture(ctx, mode)
@@ -90,7 +37,7 @@ var _ = describeModes("add-on's kernel redirect", allModes, func(mode string) {
 			name, peer := f.askWith(client.domain, client.addr, asItIs)
 			Expect([]string{name, peer}).To(Equal([]string{pod.Name, client.addr.String()}))
 		}
-		Expect(f.metric(ctx, "connections_total")()).To(BeZero())
+		Expect(f.series(ctx, "connections_total")()).To(BeZero())
 		Expect(addon.port(ctx, "TCP", s.addr())()).To(And(inState("serving"), HaveField("Redirected", true)))
 
 		f.expectAnswer(ctx, "udp", pod, s.addrs()...)
@@ -109,9 +56,6 @@ var _ = describeModes("add-on's kernel redirect", []string{nftables}, func(mode 
 		pod = f.addBackend(ctx, f.remote)
 		s = f.addServiceFor(ctx, pod)
 	})
-	besideRejectRules := func(ctx context.Context) *cluster.Process {
-		return f.startKubeProxy(ctx, f.stock("--feature-gates="+alphaGate+"=true", "--iptables-min-sync-period=0"))
-	}
 
 	It("leaves alone a pod's loopback, a port that it does not serve or hold, and a socket that is bound", func(ctx context.Context) {
 		taken, unserved := netip.AddrPortFrom(loopback4, uint16(uniqueNodePort())), netip.AddrPortFrom(loopback4, uint16(uniqueNodePort()))
@@ -148,7 +92,7 @@ var _ = describeModes("add-on's kernel redirect", []string{nftables}, func(mode 
 		f.addonBesideStock(ctx)
 		addon := f.start(ctx)
 		f.awaitRedirected(ctx, 4)
-		Expect(addon.port(ctx, "TCP", preferring.addr())()).To(HaveField("Redirected", false))
+		Expect(addon.tcpPort(ctx, preferring.addr())()).To(relayedBecause("only one of the Service's traffic policies"))
 		for _, each := range []*service{daemon, preferring} {
 			Expect(f.answers(ctx, "tcp", each.addr(), 16)).To(HaveEach(near.Name))
 		}
@@ -166,7 +110,7 @@ var _ = describeModes("add-on's kernel redirect", []string{nftables}, func(mode 
 		s.setEndpoints(ctx, watched.endpoint())
 		addon := f.start(ctx)
 		Expect(f.answers(ctx, "tcp", s.addr(), 5)).To(HaveEach(watched.Name))
-		Consistently(f.metric(ctx, "redirected_ports"), time.Second).Should(BeZero())
+		Consistently(f.series(ctx, "redirected_ports"), time.Second).Should(BeZero())
 
 		stock := f.addonBesideStock(ctx)
 		f.metricsAddress = addonMetricsAddress
@@ -183,16 +127,16 @@ var _ = describeModes("add-on's kernel redirect", []string{nftables}, func(mode 
 	It("serves beside reject rules through rollouts, and is reported only for what those still reject", func(ctx context.Context) {
 		s.update(ctx, alsoOver(v1.ProtocolUDP))
 		s.setEndpoints(ctx, pod.endpoint())
-		deaf := f.addPod(ctx, f.remote)
-		late := f.addServiceFor(ctx, deaf, inStack(cluster.IPv4Only))
-		besideRejectRules(ctx)
+		late := f.addServiceFor(ctx, pod, inStack(cluster.IPv4Only))
+		f.run(ctx, "nft", "add table ip late; add chain ip late out { type filter hook output priority raw; }; add rule ip late out ip daddr "+late.Spec.ClusterIP+" drop")
+		f.besideRejectRules(ctx)
 		addon := f.start(ctx, addonUDP, noDrain)
 		f.awaitRedirected(ctx, 2)
 		finishStreams := f.addonLoad(ctx, s.addr(), 2)
 		finish := repeat(ctx, 5*time.Millisecond, func() error { _, err := ask(ctx, f.local.Host, "tcp", s.addr()); return err })
 		for range 2 {
 			next := f.start(ctx, addonUDP, noDrain)
-			Expect(next.port(ctx, "TCP", s.addr())()).To(HaveField("Redirected", false), "it does not hold the port yet")
+			Expect(next.tcpPort(ctx, s.addr())()).To(And(inState("bind_failed"), HaveField("Redirected", false)))
 			_, peer := f.askWith(unix.AF_INET, s.addr(), asItIs)
 			Expect(peer).To(Equal(s.addr().String()))
 			addon = addon.handOverTo(ctx, next)
@@ -204,7 +148,7 @@ var _ = describeModes("add-on's kernel redirect", []string{nftables}, func(mode 
 
 		By("saying why a port is not redirected, and when that has ended its fault")
 		Eventually(addon.port(ctx, "TCP", late.addr())).Should(And(inState("intercepted"), HaveField("Cause", ContainSubstring("does not answer"))))
-		deaf.listen()
+		f.run(ctx, "nft", "delete table ip late")
 		Eventually(logLines).WithArguments(addon.Process, "arrive again").Should(ConsistOf(ContainSubstring(late.Name)))
 	})
 
@@ -222,7 +166,7 @@ var _ = describeModes("add-on's kernel redirect", []string{nftables}, func(mode 
 			addon := f.start(ctx, noDrain)
 			f.awaitRedirected(ctx, 2)
 			finishStreams, left := f.addonLoad(ctx, s.addr(), 2), bpfObjectsOf(addon.Process)
-			Expect(left()).To(Equal(6))
+			Expect(left()).To(Equal(7))
 			Expect(addon.Signal(signal)).To(Succeed())
 			Eventually(left).Should(BeZero())
 			f.expectRefused(ctx, "tcp", s.addrs()...)
@@ -237,7 +181,7 @@ var _ = describeModes("add-on's kernel redirect", []string{nftables}, func(mode 
 			f.expectAnswer(ctx, "tcp", pod, s.addrs()...)
 			Expect(logLines(addon.Process, "will relay instead")).To(ConsistOf(ContainSubstring(cause)))
 			Expect(addon.status(ctx).Redirect.Cause).To(ContainSubstring(cause))
-			Expect(f.metric(ctx, "redirected_ports")()).To(BeZero())
+			Expect(f.series(ctx, "redirected_ports")()).To(BeZero())
 			addon.Kill()
 		}
 	})
