@@ -28,15 +28,14 @@ var _ = describePrograms("a crowd of clients", func(f *fixture, start program) {
 		dead.setEndpoints(ctx, endpoint{ips: unusedAddresses(endpoints)})
 		start(ctx, f, 0)
 		f.expectAnswer(ctx, "tcp", pod, healthy.addr(), doomed.addr())
-		Expect(f.failing(ctx, "tcp", dead.addr())()).To(beReset())
+		Eventually(f.failing(ctx, "tcp", dead.addr())).Should(beRefused())
 		learnt := must(f.metric(ctx, "dial_failures_total")())
-		Expect(learnt).To(BeEquivalentTo(endpoints))
 
 		var crowd errgroup.Group
 		crowd.Go(func() error {
 			for range clients {
 				crowd.Go(func() error {
-					if err := f.failing(ctx, "tcp", dead.addr())(); !errors.Is(err, syscall.ECONNRESET) {
+					if err := f.failing(ctx, "tcp", dead.addr())(); !errors.Is(err, syscall.ECONNREFUSED) {
 						return fmt.Errorf("a client of the dead Service got %v", err)
 					}
 					return nil
@@ -49,7 +48,7 @@ var _ = describePrograms("a crowd of clients", func(f *fixture, start program) {
 		doomed.delete(ctx)
 		Eventually(f.failing(ctx, "tcp", doomed.addr())).Should(beRefused())
 		Expect(crowd.Wait()).To(Succeed())
-		Expect(must(f.metric(ctx, "dial_failures_total")()) - learnt).To(BeNumerically("<=", 20*clients))
+		Expect(f.metric(ctx, "dial_failures_total")()).To(Equal(learnt))
 	})
 
 	DescribeTable("waits in the accept queue while three pods miss their first SYNs", func(ctx context.Context, clients int) {

@@ -90,19 +90,16 @@ var _ = describePrograms("isolation", func(f *fixture, start program) {
 	It("serves a healthy Service beside one whose endpoints drop SYNs", func(ctx context.Context) {
 		pod, sick := f.addBackend(ctx, f.remote), f.addService(ctx)
 		healthy := f.addServiceFor(ctx, pod)
-		sick.setEndpoints(ctx, f.silentEndpoints(ctx, 100))
+		sick.setEndpoints(ctx, f.silentEndpoints(ctx, 1000))
 		start(ctx, f, 1024)
 		f.expectAnswer(ctx, "tcp", pod, healthy.addr())
 		held := len(descriptors(f.proxy))
 
+		// They come before the probes have found every endpoint silent.
 		for range 30 {
-			for range 10 {
-				if conn, err := f.local.Dial(ctx, "tcp", sick.addr().String()); err == nil {
-					closeLater(conn)
-				}
-			}
+			f.connectAtOnce(sick.addr(), 10)
 			Expect(f.answers(ctx, "tcp", healthy.addr(), 3)).To(HaveEach(pod.Name))
-			Expect(len(descriptors(f.proxy)) - held).To(BeNumerically("<=", 1024/4))
+			Expect(len(descriptors(f.proxy))-held).To(BeNumerically("<=", 1024/4+1024/16), "those of waiting clients, and of probes")
 			time.Sleep(100 * time.Millisecond)
 		}
 		Eventually(logLines).WithArguments(f.proxy, "share of the open files").Should(ConsistOf(ContainSubstring(sick.Name)))
@@ -115,7 +112,8 @@ var _ = describePrograms("isolation", func(f *fixture, start program) {
 		defer resume()
 
 		broken, pod := f.addServiceFor(ctx, f.addPod(ctx, f.remote)), f.addBackend(ctx, f.remote)
-		Eventually(f.failing(ctx, "tcp", broken.addr())).Should(beReset())
+		Eventually(f.failing(ctx, "tcp", broken.addr())).Should(beRefused())
+		f.settle(ctx)
 		fresh := f.addServiceFor(ctx, pod)
 		f.expectAnswer(ctx, "tcp", pod, fresh.addr())
 		// Each makes two lines, and the log's queue holds 8,192.
@@ -159,6 +157,7 @@ var _ = describeModes("isolation", nativeModes, func(mode string) {
 		}
 		published := toNodeAt(toNodeAt(publishPort).nodePort(), publishClusterIP)
 		f.addonBesideStock(ctx)
+		f.awaitMarker(ctx, f.atNodeIPs)
 		addon := f.addonStart(ctx, addonUDP, publishFlag(f.local.IPv4(), published.Name), publishFlag("["+f.local.IPv6().String()+"]", published.Name))
 
 		for _, ip := range f.local.IPs {

@@ -139,14 +139,13 @@ func reportingSpecs(f *fixture) {
 	})
 
 	It("logs once, at the default verbosity, that every endpoint of a Service fails", own, func(ctx context.Context) {
-		s := f.addServiceFor(ctx, f.addPod(ctx, f.remote))
+		s := f.addServiceFor(ctx, f.addPod(ctx, f.remote), inStack(cluster.IPv4Only))
 		f.settle(ctx)
-		failed := f.metric(ctx, "connections_total", "result=endpoints_failed")
-		before := must(failed())
+		failing := f.metric(ctx, "unserved_ports", "reason=endpoints_failing")
+		Eventually(failing).Should(BeEquivalentTo(1))
 		for range 5 {
-			Expect(f.failing(ctx, "tcp", s.addr())()).To(beReset())
+			Expect(f.failing(ctx, "tcp", s.addr())()).To(beRefused())
 		}
-		Eventually(failed).Should(Equal(before + 5))
 		Eventually(logLines).WithArguments(f.proxy, "default/"+s.Name).Should(HaveLen(1))
 	})
 

@@ -209,15 +209,10 @@ func failoverSpecs(f *fixture) {
 		Expect(f.answers(ctx, "tcp", s.addr(), 16)).To(HaveEach(far.Name))
 	})
 
-	It("gives an error, not an empty answer, when every endpoint refuses", func(ctx context.Context) {
+	It("refuses when every endpoint refuses", func(ctx context.Context) {
 		s := f.addService(ctx)
 		s.setEndpoints(ctx, f.addPod(ctx, f.local).endpoint(), f.addPod(ctx, f.remote).endpoint())
 		f.settle(ctx)
-		failure := beReset()
-		if !hasOurGates() {
-			// The kernel passes the refusal itself on.
-			failure = Or(failure, beRefused())
-		}
-		Expect(f.failing(ctx, "tcp", s.addr())()).To(failure)
+		Eventually(f.failing(ctx, "tcp", s.addr())).Should(beRefused())
 	})
 }

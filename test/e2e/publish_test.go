@@ -138,8 +138,9 @@ var _ = describeModes("add-on's --publish", []string{nftables}, func(mode string
 		f.addonStart(ctx, publishFlag(f.local.IPv4(), first.Name), fmt.Sprintf("--publish=%s:%d=default/%s:80", f.local.IPv4(), otherPort, second.Name))
 
 		Expect(f.answers(ctx, "tcp", at(f.local.IPv4()), 6)).To(HaveEach(far.Name))
-		Expect(ask(ctx, neighbour, "tcp", netip.AddrPortFrom(f.local.IPv4(), otherPort))).Error().To(beReset())
-		Eventually(f.metric(ctx, "connections_total")).Should(BeEquivalentTo(7))
+		Eventually(f.metric(ctx, "unserved_ports", "reason=endpoints_failing")).ShouldNot(BeZero())
+		Expect(ask(ctx, neighbour, "tcp", netip.AddrPortFrom(f.local.IPv4(), otherPort))).Error().To(beRefused())
+		Eventually(f.metric(ctx, "connections_total")).Should(BeEquivalentTo(6))
 	})
 
 	It("lets nothing in a Service claim a port of the host", func(ctx context.Context) {

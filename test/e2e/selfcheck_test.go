@@ -87,7 +87,7 @@ var _ = describeModes("add-on's status", []string{nftables}, func(mode string) {
 		empty.setEndpoints(ctx, pod.endpoint().unready())
 		busy, _ := f.addServiceOnBusyPort(ctx, pod)
 		f.settle(ctx)
-		Expect(f.failing(ctx, "tcp", failing.addr())()).To(beReset())
+		Eventually(addon.port(ctx, "TCP", failing.addr())).Should(inState("endpoints_failing"))
 		table, exit := addon.runStatus(ctx)
 		Expect(exit).To(Equal(1))
 		Expect(table).To(ContainSubstring("The Service has no ready endpoint"))

@@ -11,6 +11,8 @@ import (
 	"k8s.io/kubernetes/pkg/proxy"
 	proxyutil "k8s.io/kubernetes/pkg/proxy/util"
 	"k8s.io/utils/ptr"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
 
 // familyMaps holds what a proxier of one family would hold for the wanted Services.
@@ -61,15 +63,33 @@ func (f *familyMaps) apply(u update) (changed []proxy.ServicePortName) {
 		port := &u.service.Spec.Ports[i]
 		name := portName(u.name, port)
 		changed = append(changed, name)
-		// The reconciler tells by identity that only the endpoints have changed.
-		if old != u.service {
-			f.services[name] = &servicePort{service: u.service, port: port, family: f.family}
-		}
-		if f.endpoints[name] = f.endpointsOf(port, u.slices); len(f.endpoints[name]) == 0 {
+		view := servicePort{service: u.service, port: port, family: f.family}
+		f.endpoints[name] = f.endpointsOf(port, u.slices)
+		if len(f.endpoints[name]) == 0 {
 			delete(f.endpoints, name)
+			view.gap = f.gapIn(u.slices, port)
+		}
+		// The reconciler tells by identity that only the endpoints have changed.
+		if known, _ := f.services[name].(*servicePort); known == nil || *known != view {
+			f.services[name] = &view
 		}
 	}
 	return changed
+}
+
+// gapIn says why a Service's slices give no endpoint for one of its ports.
+func (f *familyMaps) gapIn(endpointSlices []*discoveryv1.EndpointSlice, port *v1.ServicePort) localhostproxy.SliceGap {
+	gap := localhostproxy.NoGap
+	for _, slice := range endpointSlices {
+		switch {
+		case len(slice.Endpoints) == 0:
+		case string(slice.AddressType) != string(f.family):
+			gap = localhostproxy.LacksFamily
+		case targetPort(port, slice) == 0:
+			return localhostproxy.LacksPort
+		}
+	}
+	return gap
 }
 
 // endpointsOf returns a port's endpoints, in order of address and once each.

@@ -13,6 +13,8 @@ import (
 	proxyutil "k8s.io/kubernetes/pkg/proxy/util"
 	netutils "k8s.io/utils/net"
 	"k8s.io/utils/ptr"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
 
 // servicePort is a proxy.ServicePort that reads from the informer's object. It
@@ -22,6 +24,7 @@ type servicePort struct {
 	service *v1.Service
 	port    *v1.ServicePort
 	family  v1.IPFamily
+	gap     localhostproxy.SliceGap
 }
 
 func (s *servicePort) String() string {
@@ -52,6 +55,9 @@ func (s *servicePort) SessionAffinityType() v1.ServiceAffinity { return s.servic
 
 // UID lets Events about the port show in "kubectl describe".
 func (s *servicePort) UID() types.UID { return s.service.UID }
+
+// SliceGap lets the status say why the port has no endpoint.
+func (s *servicePort) SliceGap() localhostproxy.SliceGap { return s.gap }
 
 func (s *servicePort) Port() int                  { return int(s.port.Port) }
 func (s *servicePort) Protocol() v1.Protocol      { return s.port.Protocol }

@@ -16,8 +16,8 @@ type PortState string
 const (
 	Serving     PortState = "serving"
 	NoEndpoints PortState = reasonNoEndpoints
-	// EndpointsFailing means that the last client reached none.
-	EndpointsFailing    PortState = "endpoints_failing"
+	// EndpointsFailing means that none answers. A TCP port then refuses, or holds SYNs back.
+	EndpointsFailing    PortState = reasonEndpointsFailing
 	BindFailed          PortState = reasonBindFailed
 	ProtocolDisabled    PortState = reasonProtocolDisabled
 	ProtocolUnsupported PortState = reasonProtocolUnsupported
@@ -37,6 +37,9 @@ type Port struct {
 	// ClusterIP is valid if there are endpoints, and a client of that address would
 	// reach the same ones.
 	ClusterIP netip.AddrPort
+	// NoLocalEndpoint is set for a NodePort whose external policy is Local, while this
+	// node has no endpoint. kube-proxy's rules then drop clients from other hosts.
+	NoLocalEndpoint bool
 }
 
 // Snapshot is a proxy's ports, connections, flows and affinity, on their way to one of
@@ -47,3 +50,15 @@ type Snapshot struct {
 	// Descriptors are in the order that Data needs.
 	Descriptors []int
 }
+
+// SliceGap is why a Service's EndpointSlices list pods, yet give none for one of its ports.
+// A ServicePort may have a method of this name, which returns it.
+type SliceGap uint8
+
+const (
+	NoGap SliceGap = iota
+	// LacksPort means that they have no port of its name and protocol.
+	LacksPort
+	// LacksFamily means that they have no address of its IP family.
+	LacksFamily
+)

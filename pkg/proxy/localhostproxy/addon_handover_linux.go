@@ -15,7 +15,7 @@ func (a *Addon) Pause() Snapshot {
 
 // Resume carries on from where Pause stopped.
 func (a *Addon) Resume() {
-	a.table.Resume()
+	a.table.Recall()
 }
 
 // Relinquish is for a paused Addon whose sockets another has taken over. It closes its

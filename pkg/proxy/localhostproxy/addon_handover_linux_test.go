@@ -104,6 +104,42 @@ func TestEverythingCarriesOnAfterAMove(t *testing.T) {
 	})
 }
 
+func TestPortsOfDeadServicesGoOnRefusingAndHoldingAfterAMove(t *testing.T) {
+	inBothFamilies(t, func(t *testing.T, family option) {
+		for name, moveBack := range map[string]bool{"to a successor": false, "back into the same Proxy": true} {
+			t.Run(name, func(t *testing.T) {
+				f := startAddon(t, family)
+				down, silent, good := f.refusingPod(), f.mute(f.pod("silent")), f.pod("good")
+				refusing, holding, serving := f.set(f.service(), down), f.set(f.service(), silent), f.set(f.service(), good)
+				f.wantMetric(failingPorts, 2)
+
+				next := f
+				if !moveBack {
+					// Its own probes would not find the silence, and it agrees without an API server.
+					next = f.successor(family, neverHolding)
+					next.stale = true
+				}
+				f.moveTo(next, func() {
+					// A release that knows nothing of holding would take the socket as it is now.
+					abort(t, f.dial(holding))
+				})
+				for _, addr := range []netip.AddrPort{refusing, holding} {
+					wantEqual(t, "the state", EndpointsFailing, next.port(addr).State)
+				}
+				f.wantRefusedAtConnect(refusing)
+				f.wantHeld(holding)
+
+				good.crash()
+				f.run("back", down)
+				nettest.Unmute(t, silent.tcp)
+				next.awaitProbes()
+				wantEqual(t, "answers", "back silent", f.who(refusing)+" "+f.who(holding))
+				wantEqual(t, "the state of a port that nobody has used since it worked", Serving, next.port(serving).State)
+			})
+		}
+	})
+}
+
 func TestSuccessorThatWantsOtherPortsKeepsTheStreams(t *testing.T) {
 	f := startAddon(t, withUDP)
 	service, p := f.service(overBoth), f.passivePod()

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 
+	"k8s.io/utils/clock"
+
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/ports"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
@@ -14,6 +16,7 @@ import (
 type Addon struct {
 	*Proxy
 	table     *ports.Table
+	clock     clock.PassiveClock
 	published *publishedPorts
 	filter    *addonFilter
 	// disputed has inherited ports that are not served yet. The Proxy's syncMu guards it.
@@ -21,7 +24,7 @@ type Addon struct {
 }
 
 // NewAddon is [New] for an Addon. changed, unless nil, is called when [Addon.Ports] may have
-// changed through a sync or a bind. It must neither block nor call the Addon.
+// changed through a sync, a bind or a probe. It must neither block nor call the Addon.
 func NewAddon(ctx context.Context, config Config, changed func()) (*Addon, error) {
 	p, err := newProxy(ctx, config)
 	if err != nil {
@@ -35,7 +38,7 @@ func NewAddon(ctx context.Context, config Config, changed func()) (*Addon, error
 
 // extend starts a Proxy's data path, with the add-on's parts in it.
 func extend(p *Proxy, options ports.Options) (*Addon, error) {
-	a := &Addon{Proxy: p, published: &publishedPorts{targets: targets{}}, filter: newAddonFilter(p)}
+	a := &Addon{Proxy: p, clock: options.Clock, published: &publishedPorts{targets: targets{}}, filter: newAddonFilter(p)}
 	p.planners = append(p.planners, a.published)
 	options.Filter = a.filter
 	var err error

@@ -17,17 +17,22 @@ func chain(t *testing.T, family option, n int, end func(f *addonFixture, first n
 	}
 	node := netip.MustParseAddr(map[v1.IPFamily]string{v1.IPv4Protocol: "192.0.2.7", v1.IPv6Protocol: "2001:db8::7"}[fixtures[0].config.Family])
 	assign(t, node)
-	first = netip.AddrPortFrom(node, nextNodePort())
-	public := first
-	for i, f := range fixtures {
-		service, next := newService("published", 0, overBoth, clusterIPOnly), pod{addr: netip.AddrPortFrom(node, nextNodePort())}
-		if i == n-1 {
-			next = end(f, first)
-		}
-		f.addon.Publish(published{tcpAt(public): portName(service, v1.ProtocolTCP), udpAt(public): portName(service, v1.ProtocolUDP)})
-		f.set(service, next)
-		public = next.addr
+	publics := make([]netip.AddrPort, n)
+	for i := range publics {
+		publics[i] = netip.AddrPortFrom(node, nextNodePort())
 	}
+	first = publics[0]
+	// Every port accepts before any is probed. Ports in a ring would otherwise refuse like each other.
+	service, placeholder := newService("published", 0, overBoth, clusterIPOnly), fixtures[0].pod("placeholder")
+	for i, f := range fixtures {
+		f.addon.Publish(published{tcpAt(publics[i]): portName(service, v1.ProtocolTCP), udpAt(publics[i]): portName(service, v1.ProtocolUDP)})
+		f.set(service, placeholder)
+	}
+	for i, next := range publics[1:] {
+		fixtures[i].set(service, pod{addr: next})
+	}
+	last := fixtures[n-1]
+	last.set(service, end(last, first))
 	return fixtures, first
 }
 

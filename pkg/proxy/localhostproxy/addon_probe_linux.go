@@ -3,9 +3,16 @@ package localhostproxy
 import (
 	"context"
 	"net/netip"
+	"time"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/probe"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
+
+// answerTimeout is how long a single probe, or a check, may take once it has its turn.
+const answerTimeout = time.Second
+
+var callersProbes = probe.NewQueue()
 
 // Probe returns nil if a SYN is accepted within a second, and otherwise the cause. It
 // completes no handshake, and first waits for its turn among the process's probes.
@@ -14,5 +21,14 @@ func Probe(ctx context.Context, to netip.AddrPort, prepare func(fd int) error) e
 	if prepare == nil {
 		prepare = func(int) error { return nil }
 	}
-	return probe.Once(ctx, to, prepare)
+	return probeInTurn(ctx, callersProbes, to, prepare)
+}
+
+func probeInTurn(ctx context.Context, queue probe.Queue, to netip.AddrPort, prepare func(fd int) error) error {
+	if err := queue.AwaitTurn(ctx); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	return sock.Probe(ctx, to, prepare)
 }

@@ -114,14 +114,15 @@ func TestOwnListenerIsNeverDialled(t *testing.T) {
 	service, addr := f.service(overBoth, clusterIPOnly), f.freeAddr()
 	f.addon.Publish(published{tcpAt(addr): portName(service, v1.ProtocolTCP), udpAt(addr): portName(service, v1.ProtocolUDP)})
 	f.set(service, pod{addr: addr})
-	f.wantReset(addr)
+	f.wantMetric(failingPorts, 1)
+	f.wantRefusedAtConnect(addr)
 	send(t, f.dialUDP(addr), []byte("lost"))
 	f.wantMetric("dropped_datagrams_total reason=no_flow", 1)
-	f.wantMetric("connections_total", 2)
+	f.wantMetric("connections_total", 1)
 
 	f.set(service, pod{addr: addr}, f.refusingPod(), f.pod("a"))
 	wantEqual(t, "answers", tally{"a": 4}, f.survey(addr, 4))
-	f.wantMetric("connections_total", 6)
+	f.wantMetric("connections_total", 5)
 }
 
 func TestPrivilegedPortNamesTheCapability(t *testing.T) {

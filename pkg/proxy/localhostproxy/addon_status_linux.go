@@ -3,7 +3,6 @@ package localhostproxy
 import (
 	"net/netip"
 	"slices"
-	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -19,24 +18,27 @@ func (a *Addon) Ports() []Port {
 	if a.released {
 		return nil
 	}
-	var ports []Port
-	unbound, now := a.table.Unbound(), time.Now()
+	var all []Port
+	planned, lastDatagrams := a.table.Ports(), a.table.LastDatagrams()
 	for socket, t := range a.claims() {
 		preferred, fallback := t.Pool.Size()
 		port := Port{Socket: socket, Service: t.name, UID: types.UID(t.UID), Endpoints: preferred + fallback}
 		if a.matchesClusterIP(t) {
 			port.ClusterIP = netip.AddrPortFrom(addrOf(t.port.ClusterIP()), uint16(t.port.Port()))
 		}
-		if cause := unbound[socket.inner()]; cause != nil {
-			port.State = BindFailed
-			port.Cause = "The port cannot be bound: " + cause.Error() + "."
-			port.Fix = fixForBind(socket.Address, cause)
-		} else {
-			port.State, port.Cause, port.Fix = a.diagnose(t, now)
-		}
-		ports = append(ports, port)
+		port.NoLocalEndpoint = a.published.targets[t.name] != t && lacksLocalEndpoint(t)
+		rejection := t.Pool.Failure(a.clock.Now(), lastDatagrams[t.Pool])
+		port.State, port.Cause, port.Fix = a.diagnose(t, planned[socket.inner()], rejection)
+		all = append(all, port)
 	}
-	return ports
+	return all
+}
+
+// lacksLocalEndpoint is for a NodePort's target.
+func lacksLocalEndpoint(t *target) bool {
+	return t.port.ExternalPolicyLocal() && !slices.ContainsFunc(t.endpoints, func(e proxy.Endpoint) bool {
+		return e.IsLocal() && (e.IsReady() || e.IsServing() && e.IsTerminating())
+	})
 }
 
 // matchesClusterIP reports whether a target has endpoints, and its cluster IP leads to the same.
@@ -50,27 +52,10 @@ func (a *Addon) matchesClusterIP(t *target) bool {
 	return isPublished || nodePortScope(t.port) == clusterIPScope(t.port) || preferred == 0
 }
 
-// diagnose is for a port that has not failed to bind.
-func (a *Addon) diagnose(t *target, now time.Time) (state PortState, cause, fix string) {
-	failure := t.Pool.Failure(now)
-	switch {
-	case t.name.Protocol == v1.ProtocolSCTP:
-		return ProtocolUnsupported, "SCTP cannot be relayed.", "Use the node's IP or the cluster IP."
-	case !a.config.serves(t.name.Protocol):
-		return ProtocolDisabled, "UDP is off.", "Enable the feature gate LocalhostNodePortUDPProxy."
-	case t.port == nil:
-		return NoEndpoints, "The Service or its port does not exist, or cannot be served.", "Create it, or correct its name."
-	case !t.HasEndpoints && t.port.InternalPolicyLocal() && slices.ContainsFunc(t.endpoints, proxy.Endpoint.IsReady):
-		return NoEndpoints, "No endpoint on this node is ready, and the traffic policy is Local.",
-			"Run a ready pod here, or set the policy to Cluster."
-	case !t.HasEndpoints:
-		return NoEndpoints, "The Service has no ready endpoint.", "Check its selector and its pods' readiness."
-	case failure != nil:
-		return EndpointsFailing, "The last client reached no endpoint: " + failure.Error() + ".",
-			"Check the Service's pods, its targetPort and network policies."
-	default:
-		return Serving, "", ""
-	}
+// Doubt has a TCP port's endpoints probed. It is for a caller that has reason to think
+// that they fail, which the port would otherwise learn only from its own clients.
+func (a *Addon) Doubt(port Socket) {
+	a.table.Doubt(port.inner())
 }
 
 // Connections counts each socket's TCP connections and UDP flows.

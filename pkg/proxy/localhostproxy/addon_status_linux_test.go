@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
@@ -27,8 +28,8 @@ func TestPortsSayWhatClientsMeetAndWhy(t *testing.T) {
 	f := startAddon(t)
 	a, down, busy := f.pod("a"), f.refusingPod(), f.service()
 	f.listenTCP(f.addr(busy))
-	failing := f.set(f.service(), down)
-	f.wantReset(failing)
+	failing, silent := f.set(f.service(), down), f.set(f.service(), f.silentPod())
+	f.wantMetric(failingPorts, 2)
 	for addr, want := range map[netip.AddrPort]struct {
 		state     PortState
 		endpoints int
@@ -40,7 +41,8 @@ func TestPortsSayWhatClientsMeetAndWhy(t *testing.T) {
 		f.set(busy, a):                             {BindFailed, 1, "address already in use"},
 		f.set(f.service(overUDP), a):               {ProtocolDisabled, 0, "LocalhostNodePortUDPProxy"},
 		f.set(f.service(over(v1.ProtocolSCTP)), a): {ProtocolUnsupported, 0, "SCTP"},
-		failing: {EndpointsFailing, 1, "connection refused"},
+		failing: {EndpointsFailing, 1, "(connect: connection refused), so the port refuses"},
+		silent:  {EndpointsFailing, 1, "(connect: connection timed out), so the port holds clients back"},
 	} {
 		got := f.port(addr)
 		if got.State != want.state || got.Endpoints != want.endpoints || got.Service.Name != fmt.Sprint("web-", addr.Port()) || (got.Fix == "") != (want.state == Serving) {
@@ -49,8 +51,40 @@ func TestPortsSayWhatClientsMeetAndWhy(t *testing.T) {
 		wantMentions(t, got.Cause+got.Fix, want.words)
 	}
 	f.run("back", down)
-	f.who(failing)
-	wantEqual(t, "the state once an endpoint has answered", Serving, f.port(failing).State)
+	eventuallyEqual(t, "the state once an endpoint is back", Serving, func() PortState { return f.port(failing).State })
+}
+
+func TestOneWayUDPServiceFailsOnlyWhileItsDatagramsAreRejected(t *testing.T) {
+	f := startAddon(t, withUDP)
+	p := f.refusingPod()
+	addr := f.set(f.service(overUDP), p)
+	client := f.dialUDP(addr)
+	state := func() PortState { return f.port(addr).State }
+	for rejected := range 3 {
+		send(t, client, []byte("lost"))
+		f.wantMetric("dial_failures_total", rejected+1)
+		f.advance(5 * time.Second)
+		wantEqual(t, "the state while the pod is down", EndpointsFailing, state())
+	}
+	p = f.open(p)
+	f.sourceOf(client, p)
+	wantEqual(t, "the state once a datagram has arrived", Serving, state())
+
+	p.crash()
+	send(t, client, []byte("lost"))
+	eventuallyEqual(t, "the state after another crash", EndpointsFailing, state)
+	f.advance(time.Minute)
+	wantEqual(t, "the state when nobody has sent for long", Serving, state())
+}
+
+func TestDoubtFindsPodsThatHaveDiedUnseen(t *testing.T) {
+	f := startAddon(t)
+	p := f.pod("a")
+	addr := f.set(f.service(), p)
+	f.who(addr)
+	p.crash()
+	f.addon.Doubt(tcpAt(addr))
+	f.wantMetric(failingPorts, 1)
 }
 
 func TestPortNamesItsClusterIPOnlyIfThatLeadsToTheSameEndpoints(t *testing.T) {

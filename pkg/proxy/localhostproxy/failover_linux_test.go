@@ -14,7 +14,7 @@ import (
 func TestOneGoodEndpointServesEveryClient(t *testing.T) {
 	f := start(t)
 	silent, refusing, good := f.silentPod(), f.refusingPod(), f.pod("good")
-	addr := f.set(f.service(), silent, refusing, good)
+	addr := f.setUnprobed(f.service(), good, silent, refusing)
 	for i := range 200 {
 		c, request := f.dial(addr), fmt.Sprint("request ", i)
 		send(t, c, []byte(request))
@@ -23,7 +23,7 @@ func TestOneGoodEndpointServesEveryClient(t *testing.T) {
 		check(t, err)
 		wantEqual(t, "reply", fmt.Sprintf("%-*s%s", greetingSize, "good", request), string(reply))
 	}
-	wantEqual(t, "connections that the endpoint got", 200, good.clients.Load())
+	wantEqual(t, "connections that the endpoint got", 1+200, good.clients.Load())
 	// A client waits only if it is sent to the silent endpoint. Without a
 	// back-off that would be one in three.
 	for _, reason := range []string{"timeout", "refused"} {
@@ -31,7 +31,7 @@ func TestOneGoodEndpointServesEveryClient(t *testing.T) {
 			t.Errorf("%d dials failed with reason %s, want a few", n, reason)
 		}
 	}
-	f.wantMetric("connections_total result=connected", 200)
+	f.wantMetric("connections_total result=connected", 1+200)
 	f.wantLogged(0, "ERROR")
 }
 
@@ -40,32 +40,14 @@ func TestRefusingAndUnreachableEndpointsAreSkippedAtOnce(t *testing.T) {
 	refusing := f.refusingPod()
 	stranded, strand := f.strandedPod("stranded")
 	strand()
-	wantEqual(t, "answer", "good", f.who(f.set(f.service(), refusing.local(), f.pod("good"))))
-	wantEqual(t, "answer", "good", f.who(f.set(f.service(externalLocal), stranded.local(), f.pod("good"))))
+	wantEqual(t, "answers", tally{"good": 2}, f.survey(f.setUnprobed(f.service(), f.pod("good"), refusing.local()), 2))
+	wantEqual(t, "answer", "good", f.who(f.setUnprobed(f.service(externalLocal), f.pod("good"), stranded.local())))
 	f.wantMetric("dial_failures_total reason=refused", 1)
 	f.wantMetric("dial_failures_total reason=unreachable", 1)
 }
 
-func TestClientIsResetWhenEveryEndpointRefuses(t *testing.T) {
-	inBothFamilies(t, func(t *testing.T, family option) {
-		f := start(t, family, withoutParallelDials)
-		service, revived := f.service(), f.refusingPod()
-		addr := f.set(service, f.refusingPod(), revived)
-		for range 20 {
-			f.wantReset(addr)
-		}
-		f.wantMetric("connections_total result=endpoints_failed", 20)
-		f.wantMetric("dial_failures_total reason=refused", 40)
-		f.wantLogged(1, "ERROR")
-		wantMentions(t, f.logged("ERROR")[0], "shop/"+service.Name, "connection refused")
-
-		f.run("revived", revived)
-		wantEqual(t, "answer within the back-off", "revived", f.who(addr))
-	})
-}
-
 func TestSilentEndpointsCostAClientThirtySecondsAtMost(t *testing.T) {
-	f := start(t)
+	f := start(t, neverHolding)
 	client := f.dial(f.set(f.service(), f.silentPod(), f.silentPod()))
 	eventuallyEqual(t, "dials under way", 2, f.dialsUnderWay)
 	f.advance(25 * time.Second)
@@ -95,7 +77,7 @@ func TestSlowEndpointCanStillWinAndLosersGetNoByte(t *testing.T) {
 func (f *fixture) dialsUnderWay() int {
 	dials := 0
 	for _, s := range kernelSockets(f.t) {
-		if s.state == unix.BPF_TCP_SYN_SENT {
+		if s.state == unix.BPF_TCP_SYN_SENT && !s.isProbe {
 			dials++
 		}
 	}
@@ -152,8 +134,8 @@ func TestStickyClientWaitsOutALostSYN(t *testing.T) {
 func TestRecoveredEndpointGetsItsShareAgain(t *testing.T) {
 	f := start(t, withoutParallelDials)
 	a := f.refusingPod()
-	addr := f.set(f.service(), a, f.pod("b"))
-	wantEqual(t, "answer", "b", f.who(addr))
+	addr := f.setUnprobed(f.service(), f.pod("b"), a)
+	wantEqual(t, "answers", tally{"b": 2}, f.survey(addr, 2))
 	f.run("a", a)
 	f.advance(time.Second)
 	wantEqual(t, "answers", tally{"a": 5, "b": 5}, f.survey(addr, 10))
@@ -163,8 +145,10 @@ func TestRecoveredEndpointGetsItsShareAgain(t *testing.T) {
 // may pick that very port as the source of a dial to it.
 func TestDialThatReachesItselfIsNoEndpoint(t *testing.T) {
 	f := start(t, withUDP, withoutParallelDials)
-	down := f.refusingPod()
+	down := f.pod("a")
 	addr := f.set(f.service(overBoth), down)
+	f.awaitProbes()
+	down.crash()
 	resume := f.pause()
 	client, udpClient := f.dial(addr), f.dialUDP(addr)
 	send(t, client, []byte("request"))
@@ -175,6 +159,7 @@ func TestDialThatReachesItselfIsNoEndpoint(t *testing.T) {
 	wantEnd(t, client, unix.ECONNRESET)
 	f.wantMetric("dial_failures_total protocol=UDP reason=refused", 1)
 	f.wantMetric("bytes_total", 0)
-	// The pod can have its port back.
+	// The pod can have its port back, whenever no probe has it.
+	stopNow(f.proxy)
 	f.open(down)
 }

@@ -37,6 +37,7 @@ type faultRecord struct {
 type faultLog struct {
 	mu      sync.Mutex
 	records map[fault]faultRecord
+	swept   time.Time
 }
 
 // count notes an occurrence. If it is to be logged, count returns how many there
@@ -44,8 +45,9 @@ type faultLog struct {
 func (l *faultLog) count(f fault, now time.Time) (occurrences int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	record, known := l.records[f]
-	if !known {
+	record := l.records[f]
+	if now.Sub(l.swept) > logInterval {
+		l.swept = now
 		// Services come and go, so old faults must not pile up.
 		maps.DeleteFunc(l.records, func(_ fault, r faultRecord) bool { return now.Sub(r.logged) > 2*logInterval })
 	}

@@ -80,7 +80,13 @@ func shuffled(s *settings) { s.shuffled = true }
 func withUDP(s *settings) { s.Config.UDP = true }
 
 // withoutParallelDials keeps a stalled machine from making an endpoint look silent.
-func withoutParallelDials(s *settings) { s.Dial.ParallelDelay, s.Dial.Timeout = never, never }
+func withoutParallelDials(s *settings) {
+	s.Dial.ParallelDelay, s.Dial.Timeout = never, never
+	neverHolding(s)
+}
+
+// neverHolding lets clients pile up before a silent pod, as a burst does within its first second.
+func neverHolding(s *settings) { s.ProbePatience = never }
 
 // start runs an IPv4 Proxy. When the test ends it checks that a shutdown leaves
 // no goroutine, no descriptor and no gauge behind.
@@ -215,6 +221,24 @@ func (f *fixture) set(service *v1.Service, pods ...pod) netip.AddrPort {
 	f.put(service, pods...)
 	f.sync()
 	return f.addr(service)
+}
+
+// setUnprobed is set for a test of what clients' dials find. The port has one client of the
+// good pod first, and a port that works is not probed.
+func (f *fixture) setUnprobed(service *v1.Service, good pod, others ...pod) netip.AddrPort {
+	f.who(f.set(service, good))
+	return f.set(service, append(others, good)...)
+}
+
+// awaitProbes returns once an endpoint of every TCP port has answered, and the port has heard of it.
+func (f *fixture) awaitProbes() {
+	f.t.Helper()
+	for socket, to := range f.proxy.claims() {
+		if socket.Protocol == v1.ProtocolTCP {
+			eventually(f.t, "an endpoint answers", func() bool { return !to.Pool.Condition().InDoubt })
+			f.table.Review(to.Pool)
+		}
+	}
 }
 
 func (f *fixture) addr(service *v1.Service) netip.AddrPort {

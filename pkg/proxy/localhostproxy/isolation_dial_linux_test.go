@@ -1,10 +1,12 @@
 package localhostproxy
 
 import (
+	"errors"
 	"net/netip"
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
@@ -12,7 +14,7 @@ import (
 )
 
 func TestClientThatResetsDuringASlowDialHasNoEndpointBlamed(t *testing.T) {
-	f := start(t, func(s *settings) { s.Dial.ParallelDelay, s.Dial.Timeout = time.Hour, 20*time.Hour })
+	f := start(t, neverHolding, func(s *settings) { s.Dial.ParallelDelay, s.Dial.Timeout = time.Hour, 20*time.Hour })
 	client := f.dial(f.set(f.service(), f.silentPod()))
 	eventuallyEqual(t, "dials under way", 1, f.dialsUnderWay)
 	f.advance(time.Hour)
@@ -33,13 +35,25 @@ func unroutablePods(n int) []pod {
 	return pods
 }
 
+// setAmongKnownFailures syncs a Service with a good pod, and n others that a client has found to fail.
+func (f *fixture) setAmongKnownFailures(good pod, n int) netip.AddrPort {
+	service, first, bad := f.service(), f.pod("first"), unroutablePods(n)
+	addr := f.setUnprobed(service, first, bad...)
+	first.crash()
+	f.wantReset(addr)
+	f.wantMetric("dial_failures_total", n+1)
+	f.who(f.set(service, append(bad, good)...))
+	return addr
+}
+
 func TestClientsCostDoesNotGrowWithTheEndpointsKnownToFail(t *testing.T) {
 	const endpoints, clients = 1000, 100
 	f := start(t, withUDP, withoutParallelDials)
-	addr := f.set(f.service(overBoth), unroutablePods(endpoints)...)
-	f.wantReset(addr)
-	f.wantMetric("dial_failures_total protocol=TCP", endpoints)
-	send(t, f.dialUDP(addr), []byte("lost"))
+	last := f.pod("last")
+	addr := f.setAmongKnownFailures(last, endpoints)
+	last.crash()
+	udpAddr := f.set(f.service(overUDP), unroutablePods(endpoints)...)
+	send(t, f.dialUDP(udpAddr), []byte("lost"))
 	f.wantMetric("dial_failures_total protocol=UDP", endpoints)
 
 	// It makes no difference whether the back-offs have ended.
@@ -47,10 +61,13 @@ func TestClientsCostDoesNotGrowWithTheEndpointsKnownToFail(t *testing.T) {
 		f.advance(wait)
 		f.baseline = gather(t)
 		for range clients {
-			f.wantReset(addr)
-			send(t, f.dialUDP(addr), []byte("lost"))
+			// Clients are reset until they and the probes have tried every endpoint again, and then refused.
+			if _, err := f.ask(addr); !errors.Is(err, unix.ECONNREFUSED) {
+				wantError(t, "a client", err, unix.ECONNRESET)
+			}
+			send(t, f.dialUDP(udpAddr), []byte("lost"))
 		}
-		f.wantMetric("connections_total result=endpoints_failed", 2*clients)
+		f.wantMetric("connections_total protocol=UDP result=endpoints_failed", clients)
 		if dials := f.metric("dial_failures_total"); dials > 20*clients {
 			t.Errorf("after %s, %d clients of each protocol made %d dials", wait, clients, dials)
 		}
@@ -59,9 +76,7 @@ func TestClientsCostDoesNotGrowWithTheEndpointsKnownToFail(t *testing.T) {
 
 func TestOneGoodEndpointAmongAThousandServesEveryClientAtLittleCost(t *testing.T) {
 	f := start(t, withoutParallelDials)
-	addr := f.set(f.service(), append(unroutablePods(1000), f.pod("good"))...)
-	wantEqual(t, "first answers", tally{"good": 2}, f.survey(addr, 2))
-	f.wantMetric("dial_failures_total", 1000)
+	addr := f.setAmongKnownFailures(f.pod("good"), 1000)
 	f.baseline = gather(t)
 	for range 20 {
 		f.advance(2 * time.Second)
@@ -111,7 +126,7 @@ func TestBurstThatOutrunsThePodsWaitsInTheQueue(t *testing.T) {
 	alone(t, func() {
 		// Under half of these can wait for a dial at once, but all fit once they are connected.
 		clients := clientsAboveTheLimit(t, 60)
-		f := start(t)
+		f := start(t, neverHolding)
 		// The pods accept nothing, so their ends take no descriptor.
 		pods := []pod{f.silentPod(), f.silentPod(), f.silentPod()}
 		connectAll(t, clients, f.set(f.service(), pods...))
@@ -126,7 +141,7 @@ func TestBurstThatOutrunsThePodsWaitsInTheQueue(t *testing.T) {
 func TestTimeInTheQueueCountsTowardsAClientsWait(t *testing.T) {
 	alone(t, func() {
 		const timeout = 2 * time.Second
-		f := start(t, func(s *settings) { s.Dial.ParallelDelay, s.Dial.Timeout = never, timeout })
+		f := start(t, neverHolding, func(s *settings) { s.Dial.ParallelDelay, s.Dial.Timeout = never, timeout })
 		addr := f.set(f.service(), f.silentPod())
 		resume := f.pause()
 		f.dial(addr)

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -46,7 +47,8 @@ type kernelSocket struct {
 	fd     int
 	remote netip.AddrPort
 	// state is one of the BPF_TCP constants, for TCP.
-	state uint8
+	state   uint8
+	isProbe bool
 }
 
 // kernelSockets asks each descriptor, because /proc/net omits TCP sockets that
@@ -64,6 +66,8 @@ func kernelSockets(t testing.TB) []kernelSocket {
 		s := kernelSocket{Socket: Socket{sockaddr.AddrPort(local), protocol}, fd: fd, remote: sockaddr.AddrPort(remote)}
 		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
 			s.state = info.State
+			quick, _ := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK)
+			s.isProbe = s.state == unix.BPF_TCP_SYN_SENT && quick == 0
 		}
 		sockets = append(sockets, s)
 	}
@@ -170,4 +174,19 @@ func liveHeap() int {
 func openSocket(s Socket) (int, error) {
 	kinds := map[v1.Protocol]int{v1.ProtocolTCP: unix.SOCK_STREAM, v1.ProtocolUDP: unix.SOCK_DGRAM}
 	return unix.Socket(sockaddr.Domain(s.Address), kinds[s.Protocol]|unix.SOCK_CLOEXEC, 0)
+}
+
+// activeOpens counts the TCP connections that have been begun in the network namespace.
+func activeOpens(t testing.TB) int {
+	text, err := os.ReadFile("/proc/net/snmp")
+	check(t, err)
+	var rows [][]string
+	for line := range strings.Lines(string(text)) {
+		if strings.HasPrefix(line, "Tcp:") {
+			rows = append(rows, strings.Fields(line))
+		}
+	}
+	count, err := strconv.Atoi(rows[1][slices.Index(rows[0], "ActiveOpens")])
+	check(t, err)
+	return count
 }

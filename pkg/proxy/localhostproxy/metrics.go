@@ -111,6 +111,7 @@ var registerMetrics = sync.OnceFunc(func() {
 // These are the reasons for which a port is not served.
 const (
 	reasonBindFailed          = "bind_failed"
+	reasonEndpointsFailing    = "endpoints_failing"
 	reasonNoEndpoints         = "no_endpoints"
 	reasonProtocolDisabled    = "protocol_disabled"
 	reasonProtocolUnsupported = "protocol_unsupported"

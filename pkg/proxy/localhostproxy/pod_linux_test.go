@@ -76,7 +76,11 @@ func (f *fixture) passivePod() pod {
 
 // silentPod returns a pod that drops SYNs.
 func (f *fixture) silentPod() pod {
-	p := f.passivePod()
+	return f.mute(f.passivePod())
+}
+
+// mute has a pod drop SYNs, and returns it.
+func (f *fixture) mute(p pod) pod {
 	nettest.Mute(f.t, p.tcp)
 	return p
 }

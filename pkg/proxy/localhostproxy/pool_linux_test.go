@@ -245,6 +245,6 @@ func TestParallelClientsShareOneRoundRobinWhileSyncsGoOn(t *testing.T) {
 	}
 	asking.Wait()
 	wantEqual(t, "answers", tally{"a": clients * each / 2, "b": clients * each / 2}, seen)
-	f.wantMetric("connections_total result=endpoints_failed", clients*each)
+	f.wantMetric(failingPorts, 1)
 	f.wantLogged(1, "ERROR")
 }

@@ -68,6 +68,7 @@ func socketOf(s link.Socket) Socket {
 // dataPath is a ports.Table, which exists on Linux only.
 type dataPath interface {
 	Apply(ports.Plan)
+	Review(...*pool.Pool)
 	Bound() []link.Socket
 	Drain() (open int, ended <-chan struct{})
 	Release()
@@ -176,6 +177,9 @@ func (p *Proxy) sync(run *syncRun) {
 	}
 	if run.replan {
 		p.applyPlan()
+	}
+	if len(run.reviewed) > 0 {
+		p.path.Review(run.reviewed...)
 	}
 	for emptied, route := range run.emptied {
 		emptied.Update(route)

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
@@ -17,7 +18,18 @@ import (
 
 const reasonPortUnavailable = "LocalhostNodePortUnavailable"
 
-var unservedReasons = map[ports.State]string{ports.Unbound: reasonBindFailed, ports.Refusing: reasonNoEndpoints}
+var unservedReasons = map[ports.State]string{
+	ports.Unbound:  reasonBindFailed,
+	ports.Empty:    reasonNoEndpoints,
+	ports.Refusing: reasonEndpointsFailing,
+	ports.Holding:  reasonEndpointsFailing,
+}
+
+// outageEffects says what clients meet in the states that mirror failing endpoints.
+var outageEffects = map[ports.State]string{
+	ports.Refusing: "the port refuses clients",
+	ports.Holding:  "the port holds clients back",
+}
 
 // portReporter turns what happens to ports into metrics, logs and Events.
 type portReporter struct {
@@ -25,16 +37,18 @@ type portReporter struct {
 	events  Events
 	family  v1.IPFamily
 	changed func()
+	faults  *faultLog
 	// reported has the unbound ports that have had an Event of their own.
 	reported map[link.Socket]bool
 }
 
-func (p *Proxy) newPortReporter() *portReporter {
+func (p *Proxy) newPortReporter(faults *faultLog) *portReporter {
 	return &portReporter{
 		logger:   p.logger,
 		events:   Events{Recorder: p.config.Recorder, NodeName: p.config.NodeName, Action: "Bind"},
 		family:   p.config.Family,
 		changed:  p.changed,
+		faults:   faults,
 		reported: map[link.Socket]bool{},
 	}
 }
@@ -50,7 +64,15 @@ func (r *portReporter) StateChanged(p ports.Port, from ports.State) {
 		r.event(p, v1.EventTypeNormal, ReasonRecovered, note)
 	}
 	delete(r.reported, p.Socket)
+	r.logOutage(p)
 	r.changed()
+}
+
+func (r *portReporter) logOutage(p ports.Port) {
+	effect, isOutage := outageEffects[p.State]
+	if isOutage && r.faults.count(fault{allFailing, p.Service}, time.Now()) > 0 {
+		r.logger.Error(p.Cause, noEndpointAnswers, "service", refTo(p.Service), "portName", p.Service.Port, "socket", p.Socket, "effect", effect)
+	}
 }
 
 // count moves the gauges that include a port in this state.

@@ -17,6 +17,9 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/udp"
 )
 
+const noEndpointAnswers = "No endpoint of a Service answers on behalf of a localhost client; " +
+	"check its pods, its targetPort and network policies"
+
 // trafficReporter turns what happens to one protocol's clients into metrics and
 // logs. Looking its series up once keeps label hashing off the data path, and
 // shows each from the start, at zero.
@@ -202,8 +205,7 @@ func (r *trafficReporter) reportShortage(service link.Service, err error) {
 
 func (r *trafficReporter) AllFailing(l link.Link, err error) {
 	if logger, due := r.loggerFor(allFailing, l.Service); due {
-		logger.Error(err, "No endpoint of a Service answers on behalf of a localhost client; "+
-			"check its pods, its targetPort and network policies", "socket", r.socket(l.Port))
+		logger.Error(err, noEndpointAnswers, "socket", r.socket(l.Port))
 	}
 }
 

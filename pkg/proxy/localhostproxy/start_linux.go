@@ -17,7 +17,7 @@ func (p *Proxy) startTable(options ports.Options) (*ports.Table, error) {
 		options.BindGrace = p.config.BindGrace
 	}
 	faults := &faultLog{}
-	observers := ports.Observers{Ports: p.newPortReporter(), TCP: p.newTrafficReporter(faults, v1.ProtocolTCP)}
+	observers := ports.Observers{Ports: p.newPortReporter(faults), TCP: p.newTrafficReporter(faults, v1.ProtocolTCP)}
 	if p.config.UDP {
 		observers.UDP = p.newTrafficReporter(faults, v1.ProtocolUDP)
 	}

@@ -26,6 +26,8 @@ type syncRun struct {
 
 	// replan is set if the last plan no longer holds.
 	replan bool
+	// reviewed has the pools whose ports may have to accept again, or be probed.
+	reviewed []*pool.Pool
 	// emptied has the pools that have lost their last endpoint, but are yet to be
 	// told: the clients in their ports' queues are served first.
 	emptied map[*pool.Pool]pool.Route
@@ -44,7 +46,7 @@ type target struct {
 type targets map[proxy.ServicePortName]*target
 
 // keep adds a target, or brings it up to date. Of its endpoints, only a first or a last
-// one concerns its sockets.
+// one concerns the plan.
 func (all targets) keep(run *syncRun, name proxy.ServicePortName, scopeOf func(proxy.ServicePort) scope) {
 	port, endpoints := run.services[name], run.endpoints[name]
 	t := all[name]
@@ -71,8 +73,11 @@ func (all targets) keep(run *syncRun, name proxy.ServicePortName, scopeOf func(p
 	}
 	if route.Empty() {
 		run.emptied[t.Pool] = route
-	} else {
-		t.Pool.Update(route)
+		return
+	}
+	changed := t.Pool.Update(route)
+	if changed {
+		run.reviewed = append(run.reviewed, t.Pool)
 	}
 }
 

@@ -30,6 +30,7 @@ type Client struct {
 	pool   *pool.Pool
 	// began is when the client connected, and nextTick is when to consider a parallel dial.
 	began, nextTick time.Time
+	epoch           pool.Epoch
 
 	// first is the endpoint to begin with, until that has been dialled.
 	first pool.Choice
@@ -67,9 +68,14 @@ func (d *Dialer) NewClient(l link.Link, conn *sock.Conn, endpoints *pool.Pool, w
 }
 
 func (d *Dialer) newClient(l link.Link, conn *sock.Conn, endpoints *pool.Pool, waited time.Duration) *Client {
-	c := &Client{dialer: d, link: l, conn: conn, pool: endpoints, began: d.Clock.Now().Add(-waited)}
+	c := &Client{dialer: d, link: l, conn: conn, pool: endpoints, began: d.Clock.Now().Add(-waited), epoch: endpoints.Epoch()}
 	c.countDescriptors()
 	return c
+}
+
+// Pool returns the one that the client chooses from.
+func (c *Client) Pool() *pool.Pool {
+	return c.pool
 }
 
 // Connect returns the first dial to succeed, or why none did. If ctx is done first, it
@@ -118,12 +124,17 @@ func (c *Client) wait(ctx context.Context) error {
 
 	// A client that has closed may only have half-closed, but one that has reset is gone.
 	if sock.Poll(c.conn.FD, 0) != 0 {
+		c.pool.Doubt(c.epoch)
 		c.Close()
 		return ErrClientLeft
 	}
 	now = c.dialer.Clock.Now()
+	// One silent endpoint among good ones costs less than this.
+	if now.Sub(c.began) >= 2*c.dialer.ParallelDelay {
+		c.pool.Doubt(c.epoch)
+	}
 	if !now.Before(deadline) {
-		return c.giveUp(os.NewSyscallError("connect", unix.ETIMEDOUT))
+		return c.giveUp(sock.ErrSilent)
 	}
 	c.addParallelDials(now, deadline)
 	c.nextTick = c.dialer.Clock.Now().Add(c.dialer.ParallelDelay)
@@ -158,7 +169,7 @@ func (c *Client) win(d *dial, err error) Winner {
 func (c *Client) giveUp(cause error) error {
 	c.abandonAll()
 	if !sock.IsLocal(cause) {
-		c.pool.GiveUp(cause, c.dialer.Clock.Now())
+		c.pool.Doubt(c.epoch)
 	}
 	return cause
 }

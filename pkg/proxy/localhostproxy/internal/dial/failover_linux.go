@@ -2,6 +2,7 @@ package dial
 
 import (
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 
@@ -57,6 +58,12 @@ func (c *Client) mayDial(endpoint netip.AddrPort) bool {
 
 // untried returns the best endpoint that is still worth a try.
 func (c *Client) untried() pool.Choice {
+	// Among many silent ones, the client might not come to a working one in its time.
+	if len(c.tried) >= maxDials {
+		if choice := c.pool.LastAnswered(c.mayDial); choice.Found() {
+			return choice
+		}
+	}
 	choice := c.pool.Next(c.link.Client.Addr(), c.mayDial)
 	if c.isLongShot(choice) && c.longShots >= maxLongShots {
 		return pool.Choice{}
@@ -105,6 +112,10 @@ func (c *Client) start(choice pool.Choice) error {
 func (c *Client) noteFailure(endpoint netip.AddrPort, err error) {
 	if !sock.IsLocal(err) {
 		c.pool.Fail(endpoint, c.dialer.Clock.Now())
+		// A dial may have been given up too early to say that its endpoint is silent. Probes tell.
+		if !os.IsTimeout(err) {
+			c.pool.Down(endpoint, err, c.epoch)
+		}
 		c.dialer.Observer.EndpointFailed(c.link.To(endpoint), err)
 	}
 	// With a shortage of our own in play, the endpoints did not all get a chance.

@@ -111,7 +111,7 @@ func (t *timer) expire() {
 
 var (
 	busyState  = regexp.MustCompile(`^goroutine \d+ \[(running|runnable|syscall|sync\.\w*Mutex)`)
-	layerFrame = regexp.MustCompile(`localhostproxy/internal/(ports|tcp|dial|relay|udp|sock)\.`)
+	layerFrame = regexp.MustCompile(`localhostproxy/internal/(ports|tcp|dial|probe|relay|udp|sock)\.`)
 )
 
 // Settle returns once the data path has nothing to do but wait. It looks more than once,

@@ -1,20 +1,28 @@
 package pool
 
 import (
+	"errors"
+	"os"
+	"syscall"
 	"time"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
 )
 
-// failureLapse outlasts the kubelet's longest wait between two pulls.
-const failureLapse = 10 * time.Minute
+const (
+	// failureLapse is how long a failure is reported of a Service that nobody uses.
+	failureLapse = time.Minute
+	// rejectionGap is longer than the second that a host lets pass between two ICMP errors.
+	rejectionGap = 2 * time.Second
+)
 
-// Failure returns the cause of the last GiveUp, unless an endpoint has answered or
-// arrived since, or that was long ago.
-func (p *Pool) Failure(now time.Time) error {
+// Failure returns the cause of the last GiveUp, unless an endpoint has answered or arrived
+// since, or that was long ago. Many UDP servers never answer, so it also ends with
+// a later datagram that was not rejected.
+func (p *Pool) Failure(now, lastSent time.Time) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if now.Sub(p.failedAt) > failureLapse {
+	if now.Sub(p.failedAt) > failureLapse || lastSent.Sub(p.failedAt) > rejectionGap {
 		return nil
 	}
 	return p.failure
@@ -25,10 +33,6 @@ func (p *Pool) Size() (preferred, fallback int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.tiers[0].size(), p.tiers[1].size()
-}
-
-func (t *tier) size() int {
-	return len(t.working.endpoints) + len(t.failing.endpoints)
 }
 
 // ExportPins returns the clients' affinity.
@@ -48,5 +52,33 @@ func (p *Pool) ExportPins(now time.Time) []snapshot.Pin {
 func (p *Pool) ImportPins(pins []snapshot.Pin, now time.Time) {
 	for _, pin := range pins {
 		p.Stick(pin.Client, pin.Endpoint, now.Add(-pin.Idle))
+	}
+}
+
+// ExportHealth returns what is known of the pool as a whole.
+func (p *Pool) ExportHealth() snapshot.Health {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var health snapshot.Health
+	if !p.condition().InDoubt {
+		health.Working = p.lastAnswered
+		return health
+	}
+	for addr, cause := range p.outage.causes {
+		// A cause that is not the kernel's is found again at once.
+		if errno, ok := errors.AsType[syscall.Errno](cause); ok {
+			health.Down = append(health.Down, snapshot.Down{Endpoint: addr, Errno: errno})
+		}
+	}
+	return health
+}
+
+// ImportHealth undoes ExportHealth.
+func (p *Pool) ImportHealth(health snapshot.Health, now time.Time) {
+	p.Recover(health.Working)
+	epoch := p.Epoch()
+	for _, down := range health.Down {
+		p.Shun(down.Endpoint, epoch, now)
+		p.Down(down.Endpoint, os.NewSyscallError("connect", down.Errno), epoch)
 	}
 }

@@ -24,10 +24,26 @@ type penalty struct {
 func (p *Pool) Fail(addr netip.AddrPort, now time.Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	defer p.tellIfChanged(p.condition())
+	if e := p.member(addr); e != nil {
+		e.penalise(now)
+	}
+}
+
+// Shun is Fail for a probe. It never lengthens a back-off, since probes come
+// often and cost no client anything.
+func (p *Pool) Shun(addr netip.AddrPort, began Epoch, now time.Time) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	defer p.tellIfChanged(p.condition())
 	e := p.member(addr)
+	if e != nil && e.penalty == nil && began == p.epoch {
+		e.penalise(now)
+	}
+}
+
+func (e *endpoint) penalise(now time.Time) {
 	switch {
-	case e == nil:
-		return
 	case e.penalty == nil:
 		e.penalty = &penalty{backoff: firstBackoff}
 		e.tier.working.moveTo(&e.tier.failing, e)
@@ -46,9 +62,16 @@ func (p *Pool) Fail(addr netip.AddrPort, now time.Time) {
 func (p *Pool) Recover(addr netip.AddrPort) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.lastAnswered, p.failure = addr, nil
+	defer p.tellIfChanged(p.condition())
+	p.failure = nil
 	e := p.member(addr)
-	if e != nil && e.penalty != nil {
+	if e == nil {
+		return
+	}
+	p.lastAnswered, p.proven = addr, true
+	p.epoch++
+	p.outage = outage{}
+	if e.penalty != nil {
 		e.pardon()
 		// The others may be back too.
 		e.tier.nextTrial = time.Time{}
@@ -84,7 +107,7 @@ func (t *tier) trial(now time.Time, usable Filter) *endpoint {
 	return e
 }
 
-// GiveUp notes that a client has reached no endpoint.
+// GiveUp notes that a UDP client has reached no endpoint.
 func (p *Pool) GiveUp(cause error, now time.Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

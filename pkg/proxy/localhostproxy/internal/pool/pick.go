@@ -39,6 +39,10 @@ type tier struct {
 	nextTrial time.Time
 }
 
+func (t *tier) size() int {
+	return len(t.working.endpoints) + len(t.failing.endpoints)
+}
+
 // rotation is endpoints that take turns.
 type rotation struct {
 	endpoints []*endpoint
@@ -105,11 +109,25 @@ func (p *Pool) Next(client netip.Addr, usable Filter) Choice {
 			return choiceOf(e)
 		}
 	}
-	// Among many that fail, the one that worked last is the best hope.
-	if e := p.member(p.lastAnswered); e != nil && usable(e.addr) {
+	if e := p.bestHope(usable); e != nil {
 		return choiceOf(e)
 	}
 	return choiceOf(p.anyFailing(usable))
+}
+
+// LastAnswered returns the endpoint that was last known to work, if it is usable.
+func (p *Pool) LastAnswered(usable Filter) Choice {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return choiceOf(p.bestHope(usable))
+}
+
+func (p *Pool) bestHope(usable Filter) *endpoint {
+	e := p.member(p.lastAnswered)
+	if e == nil || !usable(e.addr) {
+		return nil
+	}
+	return e
 }
 
 // anyFailing has them take turns, so that clients who each try a few try them all together.

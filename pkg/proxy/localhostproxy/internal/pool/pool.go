@@ -49,9 +49,13 @@ type Pool struct {
 	tiers    [2]tier
 	affinity time.Duration
 	clients  map[netip.Addr]pins
-	// lastAnswered is the endpoint that was last known to work.
+	// lastAnswered is the endpoint that was last known to work. proven is set until there is reason to doubt that.
 	lastAnswered netip.AddrPort
-	// failure is why the last client reached no endpoint, or nil.
+	proven       bool
+	epoch        Epoch
+	outage       outage
+	changed      func()
+	// failure is why the last UDP client reached no endpoint, or nil.
 	failure  error
 	failedAt time.Time
 }
@@ -66,10 +70,12 @@ type endpoint struct {
 	penalty *penalty
 }
 
-// Update replaces the endpoints. Those that stay keep their health and clients.
-func (p *Pool) Update(r Route) {
+// Update replaces the endpoints. Those that stay keep their health and clients. It reports
+// whether the Condition has changed.
+func (p *Pool) Update(r Route) (changed bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	before := p.condition()
 	members := [...][]netip.AddrPort{r.Preferred, r.Fallback}
 	endpoints := make([]endpoint, 0, len(r.Preferred)+len(r.Fallback)+len(r.Others))
 	for i, addrs := range members {
@@ -97,6 +103,8 @@ func (p *Pool) Update(r Route) {
 		pinned := known.confirmed.endpoint
 		return p.affinity == 0 || pinned.IsValid() && p.member(pinned) == nil
 	})
+	p.keepToMembers()
+	return p.condition() != before
 }
 
 // fill keeps the places in the rotations, so that a sync does not favour the first endpoint.
@@ -153,5 +161,9 @@ func (p *Pool) Keeps(addr netip.AddrPort) bool {
 func (p *Pool) Working() int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	return p.working()
+}
+
+func (p *Pool) working() int {
 	return len(p.tiers[0].working.endpoints) + len(p.tiers[1].working.endpoints)
 }

@@ -1,23 +1,37 @@
 package ports
 
 import (
+	"time"
+
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
-// Unbound returns why each socket that should be bound is not.
-func (t *Table) Unbound() map[link.Socket]error {
+// Ports returns the Socket, State and Cause of every port of the plan.
+func (t *Table) Ports() map[link.Socket]Port {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	causes := map[link.Socket]error{}
+	ports := make(map[link.Socket]Port, len(t.ports))
 	for socket, p := range t.ports {
-		if p.State == Unbound {
-			causes[socket] = p.Cause
-		}
+		ports[socket] = Port{Socket: socket, State: p.State, Cause: p.Cause}
 	}
-	return causes
+	return ports
+}
+
+// Doubt has the endpoints of a TCP port probed, until one answers.
+func (t *Table) Doubt(socket link.Socket) {
+	t.changing.Lock()
+	defer t.changing.Unlock()
+	if p := t.ports[socket]; p != nil {
+		p.target.Pool.Doubt(p.target.Pool.Epoch())
+	}
+}
+
+// LastDatagrams returns when each UDP pool last had traffic.
+func (t *Table) LastDatagrams() map[*pool.Pool]time.Time {
+	return t.udp.LastUsed()
 }
 
 // Links returns those of the open connections and flows.
@@ -33,7 +47,7 @@ func (t *Table) Busy(socket link.Socket) bool {
 	return p != nil && p.State == Accepting && p.bound.Busy()
 }
 
-// Export describes all that a paused Table holds, and keeps it. Resume or Relinquish must follow.
+// Export describes all that a paused Table holds, and keeps it. Recall or Relinquish must follow.
 func (t *Table) Export() *snapshot.Snapshot {
 	s := &snapshot.Snapshot{}
 	t.tcp.Export(s)
@@ -43,17 +57,29 @@ func (t *Table) Export() *snapshot.Snapshot {
 		if p.bound == nil {
 			continue
 		}
+		// A release that never holds would leave the socket deaf. This cannot fail where holding did not.
+		_ = p.hold(false)
 		s.Ports = append(s.Ports, snapshot.Port{
 			FD:       p.bound.FD,
 			Address:  p.Socket.Address,
 			Protocol: p.Socket.Protocol,
 			Service:  snapshot.Service(p.Service),
-			Refusing: p.State == Refusing,
+			Refusing: !p.listening,
 			// Each of a pool's ports has its pins, because the successor may want just one.
-			Pins: p.target.Pool.ExportPins(now),
+			Pins:   p.target.Pool.ExportPins(now),
+			Health: p.target.Pool.ExportHealth(),
 		})
 	}
 	return s
+}
+
+// Recall ends a pause after an Export that nobody has taken over.
+func (t *Table) Recall() {
+	defer t.Resume()
+	for _, p := range t.ports {
+		// If this fails, clients wait for a dial in place of a handshake.
+		_ = p.hold(p.State == Holding)
+	}
 }
 
 // Relinquish ends a pause by closing every descriptor in a way that no peer notices.
@@ -64,6 +90,7 @@ func (t *Table) Relinquish() {
 	for _, p := range t.ports {
 		if p.bound != nil {
 			t.withdraw(p)
+			t.stopMirroring(p)
 			p.bound.Close()
 			p.bound = nil
 		}
@@ -90,7 +117,8 @@ func (t *Table) Agrees(inherited snapshot.Port) bool {
 	t.changing.Lock()
 	defer t.changing.Unlock()
 	p := t.ports[link.Socket{Address: inherited.Address, Protocol: inherited.Protocol}]
-	return p != nil && p.Service == link.Service(inherited.Service) && p.target.HasEndpoints != inherited.Refusing
+	hadEndpoints := !inherited.Refusing || len(inherited.Health.Down) > 0
+	return p != nil && p.Service == link.Service(inherited.Service) && p.target.HasEndpoints == hadEndpoints
 }
 
 // inherit gives a port its socket, in the state that the plan asks for.
@@ -101,15 +129,16 @@ func (t *Table) inherit(inherited snapshot.Port) {
 		return
 	}
 	if p.Service == link.Service(inherited.Service) {
-		p.target.Pool.ImportPins(inherited.Pins, t.options.Clock.Now())
+		now := t.options.Clock.Now()
+		p.target.Pool.ImportPins(inherited.Pins, now)
+		p.target.Pool.ImportHealth(inherited.Health, now)
 	}
 	bound, err := sock.InheritPort(inherited.FD, p.Socket, t.options.Filter)
 	if err != nil {
 		t.fail(p, err)
 		return
 	}
-	p.bound = bound
-	t.follow(p, inherited.Refusing)
+	t.adopt(p, bound, !inherited.Refusing)
 }
 
 // poolOf returns an empty one unless a TCP client's port still leads to its Service.

@@ -19,17 +19,20 @@ type Options struct {
 	Filter link.Filter
 	// BindGrace is how long a port may fail to bind before it is overdue.
 	BindGrace time.Duration
-	Dial      dial.Options
-	Relay     relay.Options
-	UDP       udp.Options
+	// ProbePatience is how long an endpoint may take to answer a probe before it counts as silent.
+	ProbePatience time.Duration
+	Dial          dial.Options
+	Relay         relay.Options
+	UDP           udp.Options
 }
 
 // DefaultOptions returns those that the proxy runs with, given the memory for its streams.
 func DefaultOptions(memory *share.Budget) Options {
 	return Options{
-		Clock:     clock.RealClock{},
-		Filter:    link.AdmitAll{},
-		BindGrace: 3 * time.Second,
+		Clock:         clock.RealClock{},
+		Filter:        link.AdmitAll{},
+		BindGrace:     3 * time.Second,
+		ProbePatience: time.Second,
 		Dial: dial.Options{
 			ParallelDelay: 250 * time.Millisecond,
 			// This covers a lost SYN.

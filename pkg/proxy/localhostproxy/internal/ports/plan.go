@@ -1,6 +1,6 @@
-// Package ports keeps the sockets that a plan asks for bound, and makes each accept
-// or refuse. A Table owns those sockets and the layers below it, and borrows the
-// pools. Only package localhostproxy calls it, from any goroutine.
+// Package ports keeps the sockets that a plan asks for bound, and makes each accept,
+// refuse or hold SYNs back. A Table owns those sockets and the layers below it, and borrows
+// the pools. Only package localhostproxy calls it, from any goroutine.
 package ports
 
 import (

@@ -17,20 +17,36 @@ const (
 	Closed State = iota
 	// Unbound means that binding failed, and is being retried.
 	Unbound
-	// Refusing means that the port is ours, but has no endpoint.
+	// Empty means that the port is ours but has no endpoint, and so refuses.
+	Empty
+	// Refusing means that the port refuses because every endpoint does.
 	Refusing
+	// Holding means that the port drops SYNs because its endpoints are silent.
+	Holding
 	// Accepting means that the port takes clients.
 	Accepting
 )
 
 // Bound reports whether a port in this state has a socket.
 func (s State) Bound() bool {
-	return s == Refusing || s == Accepting
+	return s != Closed && s != Unbound
+}
+
+// listens is true of the states in which a socket is served. One that holds may still have clients in its queue.
+func (s State) listens() bool {
+	return s == Holding || s == Accepting
 }
 
 // String is for the log, where operators know a port that accepts as "serving".
 func (s State) String() string {
-	return [...]string{Closed: "closed", Unbound: "unbound", Refusing: "refusing", Accepting: "serving"}[s]
+	return [...]string{
+		Closed:    "closed",
+		Unbound:   "unbound",
+		Empty:     "refusing",
+		Refusing:  "refusing like its endpoints",
+		Holding:   "holding SYNs back",
+		Accepting: "serving",
+	}[s]
 }
 
 // Port is a socket that should be open.
@@ -39,7 +55,7 @@ type Port struct {
 	Service link.Service
 	UID     string
 	State   State
-	// Cause is why it is Unbound.
+	// Cause is why it is Unbound, Refusing or Holding.
 	Cause error
 }
 
@@ -60,6 +76,8 @@ type port struct {
 	target Target
 	// bound is nil while the port has no socket.
 	bound *sock.Port
+	// listening and holding are what the socket is set to do, and served is set while a server has it.
+	listening, holding, served bool
 	// stopRefusing is nil unless a goroutine waits for the moment when the port can refuse.
 	stopRefusing func()
 	// due is when an unbound port is overdue. It is zero once that has been told.
@@ -77,6 +95,10 @@ func (t *Table) add(socket link.Socket, to Target) {
 // retarget keeps the socket, so that no other program can slip in.
 func (t *Table) retarget(p *port, to Target) {
 	moved := p.target.Pool != to.Pool || p.UID != to.UID
+	if p.bound != nil {
+		t.withdraw(p)
+		t.stopMirroring(p)
+	}
 	p.target = to
 	p.Service = to.Pool.Service
 	p.UID = to.UID
@@ -84,7 +106,8 @@ func (t *Table) retarget(p *port, to Target) {
 		t.observer.Moved(p.Port)
 	}
 	if p.State.Bound() {
-		t.follow(p, p.State == Refusing)
+		t.startMirroring(p)
+		t.follow(p)
 	} else if moved && p.due.IsZero() {
 		// The new Service has not been told that its port is taken.
 		p.due = t.options.Clock.Now()
@@ -107,31 +130,55 @@ func (t *Table) bind(p *port) {
 		t.fail(p, err)
 		return
 	}
-	p.bound = bound
-	t.follow(p, false)
+	t.adopt(p, bound, true)
 }
 
-// follow makes a port that has a socket accept for its target, or refuse. refusing is what the socket does now.
-func (t *Table) follow(p *port, refusing bool) {
-	t.withdraw(p)
-	var err error
-	state := Accepting
-	if !p.target.HasEndpoints {
-		state = Refusing
-		err = t.refuse(p)
-	} else if refusing {
-		err = p.bound.Reopen()
-	}
-	if err != nil {
+// adopt gives a port its socket.
+func (t *Table) adopt(p *port, bound *sock.Port, listening bool) {
+	p.bound = bound
+	p.listening, p.holding = listening, false
+	t.startMirroring(p)
+	t.follow(p)
+}
+
+// follow makes a port that has a socket do what its target asks for.
+func (t *Table) follow(p *port) {
+	state, cause := p.wanted()
+	if err := t.setSocket(p, state); err != nil {
 		t.unbind(p)
 		t.fail(p, err)
 		return
 	}
 	// The state comes first, so that not even the first client is sent back to this port.
-	t.setState(p, state, nil)
-	if state == Accepting {
+	t.setState(p, state, cause)
+	if state.listens() && !p.served {
+		p.served = true
 		t.serverOf(p).Serve(p.bound, p.target.Pool)
 	}
+}
+
+func (t *Table) setSocket(p *port, state State) error {
+	if !state.listens() {
+		t.withdraw(p)
+		p.listening = false
+		return t.refuse(p)
+	}
+	if err := p.hold(state == Holding); err != nil {
+		return err
+	}
+	if p.listening {
+		return nil
+	}
+	p.listening = true
+	return p.bound.Reopen()
+}
+
+func (p *port) hold(on bool) error {
+	if p.holding == on {
+		return nil
+	}
+	p.holding = on
+	return p.bound.Hold(on)
 }
 
 func (t *Table) refuse(p *port) error {
@@ -150,6 +197,7 @@ func (t *Table) refuse(p *port) error {
 // withdraw ends whatever uses the port's socket.
 func (t *Table) withdraw(p *port) {
 	t.serverOf(p).Withdraw(p.bound)
+	p.served = false
 	if p.stopRefusing != nil {
 		p.stopRefusing()
 		p.stopRefusing = nil
@@ -158,6 +206,7 @@ func (t *Table) withdraw(p *port) {
 
 func (t *Table) unbind(p *port) {
 	t.withdraw(p)
+	t.stopMirroring(p)
 	p.bound.Unbind()
 	p.bound = nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/probe"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/tcp"
@@ -40,12 +41,16 @@ type Table struct {
 	observer Observer
 	tcp      *tcp.Server
 	udp      *udp.Server
+	prober   *probe.Prober
+	// background has the goroutines that probe and review.
+	background sync.WaitGroup
 
-	// changing is held for each change to a port or a server, and guards retry.
+	// changing is held for each change to a port or a server, and guards the two fields below.
 	// No client's goroutine takes it.
 	changing sync.Mutex
 	// retry is nil unless another try to bind is due.
-	retry clock.Timer
+	retry   clock.Timer
+	mirrors map[*pool.Pool]*mirror
 
 	// mu lets clients read the fields below, and each port's State and Cause. Writers hold both locks.
 	mu    sync.RWMutex
@@ -56,7 +61,8 @@ type Table struct {
 
 // New returns a Table that has no port and no goroutine yet.
 func New(options Options, observers Observers) (*Table, error) {
-	t := &Table{options: options, observer: observers.Ports, ports: map[link.Socket]*port{}}
+	t := &Table{options: options, observer: observers.Ports, ports: map[link.Socket]*port{}, mirrors: map[*pool.Pool]*mirror{}}
+	t.prober = &probe.Prober{Patience: options.ProbePatience, Clock: options.Clock, IsOwn: t.Holds}
 	t.udp = udp.New(udp.Config{
 		Options:     options.UDP,
 		Clock:       options.Clock,
@@ -169,7 +175,7 @@ func (t *Table) Release() {
 	t.changing.Lock()
 	defer t.changing.Unlock()
 	for _, p := range t.ports {
-		if p.State == Accepting && p.Socket.Protocol == link.TCP {
+		if p.State.listens() && p.Socket.Protocol == link.TCP {
 			p.bound.Seal()
 		}
 	}
@@ -199,6 +205,7 @@ func (t *Table) Resume() {
 
 // Stop follows Release. It frees all that is left, and returns the connections that it had to reset.
 func (t *Table) Stop() (reset []link.Link) {
+	defer t.background.Wait()
 	t.Pause()
 	defer t.Resume()
 	t.udp.Close()

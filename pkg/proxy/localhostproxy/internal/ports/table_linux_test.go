@@ -93,7 +93,8 @@ func (f *fixture) wantTold(want ...string) {
 
 func TestPortFollowsItsEndpointsAndItsService(t *testing.T) {
 	for _, protocol := range []link.Protocol{link.TCP, link.UDP} {
-		f, socket, endpoint := start(t), link.Socket{Address: nettest.FreeAddress(t), Protocol: protocol}, nettest.FreeAddress(t)
+		f, socket := start(t), link.Socket{Address: nettest.FreeAddress(t), Protocol: protocol}
+		endpoint, _, _ := nettest.Listen(t)
 		f.lead(socket, "a")
 		f.lead(socket, "a", endpoint)
 		f.lead(socket, "a", endpoint)

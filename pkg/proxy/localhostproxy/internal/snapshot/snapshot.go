@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"syscall"
 	"time"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
@@ -59,8 +60,24 @@ type Port struct {
 	Address  netip.AddrPort `json:"address"`
 	Protocol link.Protocol  `json:"protocol"`
 	Service  Service        `json:"service"`
-	Refusing bool           `json:"refusing,omitempty"`
-	Pins     []Pin          `json:"pins,omitempty"`
+	// Refusing is what the socket does, for whatever reason. It never holds SYNs back.
+	Refusing bool   `json:"refusing,omitempty"`
+	Pins     []Pin  `json:"pins,omitempty"`
+	Health   Health `json:"health,omitzero"`
+}
+
+// Health is what is known of a TCP port's endpoints.
+type Health struct {
+	// Working is one that works. If there is none, Down has those that do not.
+	Working netip.AddrPort `json:"working,omitzero"`
+	Down    []Down         `json:"down,omitempty"`
+}
+
+// Down is an endpoint that would serve no client.
+type Down struct {
+	Endpoint netip.AddrPort `json:"endpoint"`
+	// Errno is what a dial ends with.
+	Errno syscall.Errno `json:"errno"`
 }
 
 // Pin is a client's affinity.

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -28,6 +29,8 @@ type Port struct {
 	*Conn
 	link.Socket
 	filter link.Filter
+	// hasHeld is set once Hold has been used.
+	hasHeld atomic.Bool
 }
 
 // Bind returns a port that takes clients. Its address need not be assigned yet.
@@ -92,6 +95,10 @@ func (p *Port) Accept() (*Conn, netip.AddrPort, error) {
 	}
 	accepted := NewConn(conn)
 	capNewBuffer(accepted.FD)
+	if p.hasHeld.Load() {
+		// A handshake that was under way when the port began to hold has inherited that.
+		_ = p.setLeastTTL(accepted.FD, 0)
+	}
 	return accepted, conn.RemoteAddr().(*net.TCPAddr).AddrPort(), nil
 }
 
@@ -99,6 +106,24 @@ func (p *Port) Accept() (*Conn, netip.AddrPort, error) {
 func (p *Port) Queued() int {
 	// That is what the field means for a listener.
 	return int(tcpInfo(p.FD).Unacked)
+}
+
+// Hold makes a TCP port drop SYNs, or take them again. A client that tries again after
+// that connects late. Only one that sends with the highest TTL is not held back.
+func (p *Port) Hold(on bool) error {
+	if !on {
+		return p.setLeastTTL(p.FD, 0)
+	}
+	p.hasHeld.Store(true)
+	// Unlike a socket filter, this needs no privilege.
+	return p.setLeastTTL(p.FD, math.MaxUint8)
+}
+
+func (p *Port) setLeastTTL(fd, ttl int) error {
+	if p.Address.Addr().Is4() {
+		return setOption(fd, unix.IPPROTO_IP, unix.IP_MINTTL, ttl)
+	}
+	return setOption(fd, unix.IPPROTO_IPV6, unix.IPV6_MINHOPCOUNT, ttl)
 }
 
 // ErrUnassigned says that a UDP port cannot refuse until the node has its address.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/dial"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/relay"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
@@ -61,6 +62,7 @@ func (s *Server) connect(ctx context.Context, c *client) {
 	if err != nil {
 		if !errors.Is(err, dial.ErrClientLeft) {
 			s.config.Observer.TurnedAway(c.link, err)
+			s.awaitRefusal(ctx, c.waiting.Pool())
 		}
 		s.reset(c)
 		return
@@ -74,6 +76,17 @@ func (s *Server) connect(ctx context.Context, c *client) {
 	s.mu.Unlock()
 	s.config.Observer.Connected(c.link, winner.Took)
 	s.run(c)
+}
+
+// awaitRefusal lets the port learn of a failure before its client does, who may try again at once.
+func (s *Server) awaitRefusal(ctx context.Context, endpoints *pool.Pool) {
+	if endpoints.Condition().Verdict != pool.Refused {
+		return
+	}
+	select {
+	case <-s.config.Owner.ReviewSoon(endpoints):
+	case <-ctx.Done():
+	}
 }
 
 func (s *Server) carry(ctx context.Context, c *client) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/dial"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/relay"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
@@ -47,6 +48,8 @@ type Owner interface {
 	Holds(link.Socket) bool
 	// Lists is true while the endpoint of a link is in its Service.
 	Lists(link.Link) bool
+	// ReviewSoon returns a channel that is closed once a pool's ports do what its endpoints do.
+	ReviewSoon(*pool.Pool) <-chan struct{}
 	// Destroyed is told of a port that something like "ss --kill" has ended.
 	Destroyed(*sock.Port)
 }

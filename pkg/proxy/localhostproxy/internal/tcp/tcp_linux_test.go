@@ -49,6 +49,12 @@ func (f *fixture) Connected(l link.Link, took time.Duration) {
 	f.told <- fmt.Sprint(l.Endpoint, " won after ", took.Truncate(parallelDelay), ", timed: ", took > 0)
 }
 
+func (f *fixture) ReviewSoon(*pool.Pool) <-chan struct{} {
+	done := make(chan struct{})
+	close(done)
+	return done
+}
+
 func start(t *testing.T, endpoints ...netip.AddrPort) *fixture {
 	f := &fixture{t: t, addr: nettest.FreeAddress(t), told: make(chan string, 1000)}
 	f.pool.Service.Name = "web"

@@ -3,8 +3,10 @@ package udp
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
@@ -20,6 +22,19 @@ func (s *Server) Links() []link.Link {
 		}
 	}
 	return links
+}
+
+// LastUsed returns when the ports of each pool last had traffic. Any goroutine may call it.
+func (s *Server) LastUsed() map[*pool.Pool]time.Time {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	last := map[*pool.Pool]time.Time{}
+	for _, p := range s.ports {
+		if p.lastUsed.After(last[p.pool]) {
+			last[p.pool] = p.lastUsed
+		}
+	}
+	return last
 }
 
 // Export adds the flows of a paused Server to a snapshot. The Server keeps them.

@@ -159,6 +159,7 @@ func (s *Server) largestPort(guess *port) *port {
 func (s *Server) touch(f *flow) {
 	if f.socket != nil {
 		f.lastUsed = s.config.Clock.Now()
+		f.port.lastUsed = f.lastUsed
 		f.port.sockets.MoveToBack(f.socket.place)
 	}
 }

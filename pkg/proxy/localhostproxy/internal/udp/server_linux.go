@@ -93,7 +93,8 @@ type port struct {
 	// flows has each client's flows, the current one first. Only that can have a socket.
 	flows map[client][]*flow
 	// sockets has each *flowSocket, the longest idle first.
-	sockets list.List
+	sockets  list.List
+	lastUsed time.Time
 }
 
 // New returns a Server that has no port and no goroutine yet.
