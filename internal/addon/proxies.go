@@ -65,8 +65,9 @@ func (d dualStack) Busy(port localhostproxy.Socket) bool {
 	return d.of(port).Busy(port)
 }
 
-// Doubt does nothing while the core learns of its endpoints from clients alone.
-func (d dualStack) Doubt(localhostproxy.Socket) {}
+func (d dualStack) Doubt(port localhostproxy.Socket) {
+	d.of(port).Doubt(port)
+}
 
 func (d dualStack) of(socket localhostproxy.Socket) *localhostproxy.Addon {
 	if socket.Address.Addr().Is4() {

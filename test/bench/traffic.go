@@ -32,6 +32,7 @@ var (
 		manyRoundTrips,
 		{"udp-rr", "UDP round trips, 16 sockets", load.DatagramRoundTrips, 16},
 		{"udp-oneway", "UDP one way, delivered", load.OneWay, 1},
+		{"dismissed", "short connections that the pod closes", load.Dismissed, 16},
 		{"short", "short connections, 16 at a time", load.Short, 16},
 	}
 )
@@ -118,7 +119,7 @@ func (b *bench) takeTurns(ctx context.Context, c comparison, rigs []*rig) error 
 		}
 		c.runs[r.name] = append(c.runs[r.name], result)
 		progress("%-10s run %2d  %-15s %7.2f %-6s %.2f cores  %d failed", c.name, len(c.runs[r.name]), r, c.rate(result), c.unit(), result.Cores, result.Failures)
-		if c.kind == load.Short {
+		if c.kind == load.Short || c.kind == load.Dismissed {
 			if err := r.flushConntrack(); err != nil {
 				return err
 			}

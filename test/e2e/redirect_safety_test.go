@@ -81,6 +81,19 @@ var _ = describeModes("add-on's kernel redirect, where it could fail clients,", 
 		Eventually(addon.tcpPort(ctx, s.addr())).Should(relayedBecause("the hook does not run for the add-on's own checks"))
 	})
 
+	It("reports pods that have died while no client was relayed, and redirects again once they are back", func(ctx context.Context) {
+		mortal := f.addPod(ctx, f.remote)
+		listener := mortal.listen()
+		s.setEndpoints(ctx, mortal.endpoint())
+		f.addonBesideStock(ctx)
+		addon := f.start(ctx)
+		f.awaitRedirected(ctx, 2)
+		Expect(listener.Close()).To(Succeed())
+		Eventually(addon.tcpPort(ctx, s.addr())).WithPolling(time.Second / 2).Should(And(inState("endpoints_failing"), HaveField("Redirected", false)))
+		mortal.listen()
+		Eventually(addon.tcpPort(ctx, s.addr())).Should(And(inState("serving"), HaveField("Redirected", true)))
+	})
+
 	Context("with clients that close first, and so leave their source ports in TIME_WAIT", func() {
 		const portRange = 2000
 		BeforeEach(func() {

@@ -25,6 +25,8 @@ const (
 	RoundTrips Kind = "round trips"
 	// Short connects, makes one round trip, and closes.
 	Short Kind = "short connections"
+	// Dismissed is Short, but the server closes first, so TIME_WAIT falls to the pod.
+	Dismissed Kind = "short connections that the server closes"
 	// DatagramRoundTrips is RoundTrips over UDP.
 	DatagramRoundTrips Kind = "datagram round trips"
 	// OneWay sends 64-byte datagrams as fast as it can, and counts those that arrive.
@@ -200,6 +202,12 @@ func (w *worker) converse(deadline time.Time) error {
 	switch question := echo.message(); w.Kind {
 	case Short:
 		return w.roundTrip(conn, question, start)
+	case Dismissed:
+		if err := w.roundTrip(conn, echoAndClose.message(), start); err != nil {
+			return err
+		}
+		_, err := io.ReadAll(conn)
+		return err
 	case RoundTrips:
 		step = func() error { return w.roundTrip(conn, question, time.Now()) }
 	case DatagramRoundTrips:

@@ -30,10 +30,11 @@ const (
 type request byte
 
 const (
-	echo    request = 'e'
-	stream  request = 's'
-	discard request = 'd'
-	report  request = 'r'
+	echo         request = 'e'
+	echoAndClose request = 'c'
+	stream       request = 's'
+	discard      request = 'd'
+	report       request = 'r'
 )
 
 func (r request) message() []byte {
@@ -104,6 +105,9 @@ func (s *server) serveConn(conn net.Conn, bulk []byte) {
 		switch request(message[0]) {
 		case echo:
 			_, err = conn.Write(message)
+		case echoAndClose:
+			_, _ = conn.Write(message)
+			return
 		case report:
 			err = binary.Write(conn, binary.BigEndian, Totals{Streamed: s.streamed.Load(), Discarded: s.discarded.Load()})
 		case discard:
