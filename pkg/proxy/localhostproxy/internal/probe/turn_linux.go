@@ -2,6 +2,7 @@ package probe
 
 import (
 	"context"
+	"math"
 	"sync"
 	"time"
 
@@ -16,16 +17,21 @@ const (
 	// A probe of a silent endpoint keeps its descriptor for seconds. Where those are few,
 	// one probe a second is allowed for each filesPerProbe of them.
 	filesPerProbe = 32
-	// At the limit, probes go out in batches so far apart. Waking for each one would treble their cost.
+	// batchGap is how long probes wait once they have reached the limit. Waking the
+	// process for each takes three times the CPU.
 	batchGap = 100 * time.Millisecond
 )
 
 var limiter = sync.OnceValue(func() flowcontrol.RateLimiter {
 	perSecond := min(float32(sock.OpenFilesLimit())/filesPerProbe, maxPerSecond)
-	return flowcontrol.NewTokenBucketRateLimiter(perSecond, 1+int(float64(perSecond)*batchGap.Seconds()))
+	batch := math.Ceil(float64(perSecond) * batchGap.Seconds())
+	return flowcontrol.NewTokenBucketRateLimiter(perSecond, int(batch)+1)
 })
 
-// Queue is the probes of one purpose. Only its first waits at the limiter, so the queues
+// firsts is where the first probes of all queues line up.
+var firsts = NewQueue()
+
+// Queue is the probes of one purpose. Only its first waits for the limit, so the queues
 // take turns, and a long one does not hold up the others.
 type Queue chan struct{}
 
@@ -34,32 +40,21 @@ func NewQueue() Queue {
 	return make(Queue, 1)
 }
 
-// heads has the first of each Queue, so that they take turns within a batch too.
-var heads = NewQueue()
-
 // AwaitTurn returns nil when a probe may start.
 func (q Queue) AwaitTurn(ctx context.Context) error {
-	return q.inTurn(ctx, func(ctx context.Context) error { return heads.inTurn(ctx, awaitLimiter) })
-}
-
-func (q Queue) inTurn(ctx context.Context, wait func(context.Context) error) error {
-	select {
-	case q <- struct{}{}:
-		defer func() { <-q }()
-		return wait(ctx)
-	case <-ctx.Done():
-		return ctx.Err()
+	for _, line := range []Queue{q, firsts} {
+		select {
+		case line <- struct{}{}:
+			defer func() { <-line }()
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 	}
-}
-
-func awaitLimiter(ctx context.Context) error {
-	if limiter().TryAccept() {
-		return nil
+	for ctx.Err() == nil && !limiter().TryAccept() {
+		select {
+		case <-time.After(batchGap):
+		case <-ctx.Done():
+		}
 	}
-	select {
-	case <-time.After(batchGap):
-		return limiter().Wait(ctx)
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return ctx.Err()
 }
