@@ -3,6 +3,7 @@
 package addon
 
 import (
+	"context"
 	"maps"
 
 	"k8s.io/kubernetes/pkg/proxy"
@@ -57,12 +58,8 @@ func (d dualStack) SetIntercepted(sockets []localhostproxy.Socket) {
 	d.ipv6.SetIntercepted(sockets)
 }
 
-func (d dualStack) Expect(client localhostproxy.Socket) (arrived <-chan struct{}, forget func()) {
-	return d.of(client).Expect(client)
-}
-
-func (d dualStack) Busy(port localhostproxy.Socket) bool {
-	return d.of(port).Busy(port)
+func (d dualStack) Check(ctx context.Context, port localhostproxy.Socket) localhostproxy.Arrival {
+	return d.of(port).Check(ctx, port)
 }
 
 func (d dualStack) Doubt(port localhostproxy.Socket) {

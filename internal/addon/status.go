@@ -9,6 +9,7 @@ import (
 	"io"
 
 	"github.com/spf13/cobra"
+	v1 "k8s.io/api/core/v1"
 
 	"github.com/localhostproxy/localhostproxy/internal/buildinfo"
 	"github.com/localhostproxy/localhostproxy/internal/status"
@@ -91,7 +92,7 @@ func (a *addon) status() ([]byte, error) {
 	return append(text, '\n'), err
 }
 
-// takesClients is true of a port that is bound and has endpoints.
+// takesClients is true of a port whose socket accepts. A UDP one does so even if its endpoints fail.
 func takesClients(port localhostproxy.Port) bool {
-	return port.State == localhostproxy.Serving || port.State == localhostproxy.EndpointsFailing
+	return port.State == localhostproxy.Serving || port.State == localhostproxy.EndpointsFailing && port.Protocol == v1.ProtocolUDP
 }

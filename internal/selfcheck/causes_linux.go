@@ -1,10 +1,12 @@
 package selfcheck
 
 import (
-	"net/netip"
 	"strings"
 
-	utilsysctl "k8s.io/component-helpers/node/util/sysctl"
+	v1 "k8s.io/api/core/v1"
+	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
 
 // Fault says why a port's clients do not arrive, in sentences for an operator.
@@ -27,29 +29,58 @@ var (
 	natRule  = suspect{"a NAT rule, such as kube-proxy's for a NodePort of that number, or a hostPort's", "remove that rule, or use another port"}
 )
 
-// explain names the likely causes of a failure, the likeliest first.
-func explain(result outcome, addr netip.Addr) Fault {
-	var suspects []suspect
-	// Without the sysctl, no rule can lead loopback's clients to a pod.
-	if on, _ := utilsysctl.New().GetSysctl("net/ipv4/conf/all/route_localnet"); on == 1 && addr.Is4() && addr.IsLoopback() {
-		suspects = append(suspects, iptablesMode)
+// suspects returns what may have kept a client from a port, the likeliest first. Where
+// kube-proxy's settings are known, that is nearly always one.
+func suspects(arrival localhostproxy.Arrival, port localhostproxy.Port, n node) []suspect {
+	addr := port.Address.Addr()
+	// The ICMP error of a rule that rejects does not always reach the sender of a datagram, or of a SYN over IPv6.
+	unclear := port.Protocol == v1.ProtocolUDP || addr.Is6()
+	mayBeTranslated := addr.Is4() && addr.IsLoopback() && n.routeLocalnet
+	mayBeRejected := addr.IsLoopback() && (arrival == localhostproxy.Refused || unclear)
+	mayBeDroppedByPolicy := port.NoLocalEndpoint && arrival == localhostproxy.Vanished
+
+	switch {
+	case n.takesLoopback && mayBeTranslated:
+		// Whatever the client has met, it met on its way to a pod.
+		return []suspect{iptablesMode}
+	case arrival == localhostproxy.AnsweredElsewhere && n.mode == "" && mayBeTranslated:
+		return []suspect{iptablesMode}
+	case arrival == localhostproxy.AnsweredElsewhere:
+		return []suspect{natRule}
+	case n.rejectsLoopback && mayBeRejected:
+		return []suspect{alphaGate}
+	case n.mode == kubeproxyconfig.ProxyModeIPTables && mayBeDroppedByPolicy:
+		return []suspect{localPolicy}
 	}
-	what := "drop"
-	switch result {
-	case answeredElsewhere:
-		what, suspects = "take", append(suspects, natRule)
-	case refused:
-		what, suspects = "reject", append(suspects, alphaGate, firewall)
-	default:
-		// A sender cannot always tell a rejected datagram from a dropped one.
-		suspects = append(suspects, firewall, localPolicy, alphaGate)
+
+	var found []suspect
+	add := func(s suspect, fits bool) {
+		if fits {
+			found = append(found, s)
+		}
 	}
+	add(iptablesMode, n.mode == "" && mayBeTranslated)
+	add(localPolicy, n.mode == "" && mayBeDroppedByPolicy)
+	add(alphaGate, n.mode == "" && mayBeRejected && arrival == localhostproxy.Refused)
+	add(firewall, true)
+	add(alphaGate, n.mode == "" && mayBeRejected && arrival == localhostproxy.Vanished)
+	// The pod behind such a rule may refuse, or not answer.
+	add(natRule, !addr.IsLoopback())
+	return found
+}
+
+// leadsToPod is true of the rules that pass a check on.
+func (s suspect) leadsToPod() bool {
+	return s == iptablesMode || s == natRule
+}
+
+func explain(found []suspect) Fault {
 	var causes, fixes []string
-	for _, s := range suspects {
+	for _, s := range found {
 		causes, fixes = append(causes, s.cause), append(fixes, s.fix)
 	}
 	return Fault{
-		Cause: "Another program's rules " + what + " clients before they arrive. Likely: " + strings.Join(causes, "; or ") + ".",
+		Cause: "Clients are kept away by " + strings.Join(causes, "; or by ") + ".",
 		Fix:   "To fix it, " + strings.Join(fixes, "; or ") + ".",
 	}
 }

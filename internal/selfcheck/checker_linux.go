@@ -7,13 +7,13 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/tools/events"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/clock"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
@@ -22,6 +22,8 @@ const (
 	// A fault is two failures an interval apart. kube-proxy's rules may reject a new
 	// Service for a moment, and a busy port may drop a datagram.
 	interval = 10 * time.Second
+	// datagramInterval is how often a UDP port is checked while its checks may reach a pod.
+	datagramInterval = 10 * time.Minute
 	// sampleSize is how many port numbers a round takes in turn, and how many of those
 	// that have failed, at all their addresses.
 	sampleSize = 100
@@ -31,10 +33,8 @@ const (
 
 // Proxy is what a Checker needs of the localhost proxies.
 type Proxy interface {
-	Expect(client localhostproxy.Socket) (arrived <-chan struct{}, forget func())
+	Check(context.Context, localhostproxy.Socket) localhostproxy.Arrival
 	SetIntercepted([]localhostproxy.Socket)
-	// Busy reports whether clients wait in a port's queue.
-	Busy(port localhostproxy.Socket) bool
 }
 
 // Redirect is the kernel redirect. It checks the way of its own clients, and gives a
@@ -57,9 +57,11 @@ type Config struct {
 
 // Checker checks ports in rounds.
 type Checker struct {
-	logger klog.Logger
-	config Config
-	events localhostproxy.Events
+	logger      klog.Logger
+	config      Config
+	events      localhostproxy.Events
+	clock       clock.PassiveClock
+	inspectNode func(context.Context) node
 	// lastInTurn and lastFailing are where the two samples ended.
 	lastInTurn, lastFailing uint16
 	// overflowed is set once the faults beyond MaxPortEvents have been reported.
@@ -70,17 +72,19 @@ type Checker struct {
 	failing map[localhostproxy.Socket]*record
 }
 
-type record struct {
-	// result is the last failure, and fault is nil after just one.
-	result   outcome
-	fault    *Fault
-	reported bool
-}
+type portSet map[localhostproxy.Socket]localhostproxy.Port
 
 // New returns a Checker, which does nothing until Run.
 func New(logger klog.Logger, config Config) *Checker {
 	events := localhostproxy.Events{Recorder: config.Recorder, NodeName: config.NodeName, Action: "Check"}
-	return &Checker{logger: logger, config: config, events: events, failing: map[localhostproxy.Socket]*record{}}
+	return &Checker{
+		logger:      logger,
+		config:      config,
+		events:      events,
+		clock:       clock.RealClock{},
+		inspectNode: inspectNode,
+		failing:     map[localhostproxy.Socket]*record{},
+	}
 }
 
 // Run checks until ctx is done.
@@ -120,13 +124,15 @@ func (c *Checker) round(ctx context.Context) {
 			failing = append(failing, port)
 		}
 	}
-	sample := map[localhostproxy.Socket]localhostproxy.Port{}
+	sample := portSet{}
 	for _, port := range slices.Concat(next(ports, &c.lastInTurn), next(failing, &c.lastFailing)) {
 		sample[port.Socket] = port
 	}
-	results := c.checkAll(ctx, slices.Collect(maps.Keys(sample)))
+	// kube-proxy is asked only in a round that has a failure to explain.
+	thisNode := sync.OnceValue(func() node { return c.inspectNode(ctx) })
+	arrivals := c.checkAll(ctx, sample, thisNode)
 	if ctx.Err() == nil {
-		c.note(sample, results)
+		c.note(sample, arrivals, thisNode)
 		c.config.Proxy.SetIntercepted(slices.Collect(maps.Keys(c.Faults())))
 	}
 }
@@ -146,61 +152,35 @@ func next(sorted []localhostproxy.Port, last *uint16) (sample []localhostproxy.P
 	return sample
 }
 
-func (c *Checker) checkAll(ctx context.Context, sockets []localhostproxy.Socket) map[localhostproxy.Socket]outcome {
+func (c *Checker) checkAll(ctx context.Context, sample portSet, thisNode func() node) map[localhostproxy.Socket]localhostproxy.Arrival {
 	var checks errgroup.Group
 	checks.SetLimit(maxParallel)
-	outcomes := make([]outcome, len(sockets))
-	for i, socket := range sockets {
+	var mu sync.Mutex
+	arrivals := map[localhostproxy.Socket]localhostproxy.Arrival{}
+	for socket, port := range sample {
 		checks.Go(func() error {
-			if outcomes[i] = arrived; c.config.Redirect == nil || !c.config.Redirect.Redirects(socket) {
-				outcomes[i] = check(ctx, c.config.Proxy, socket)
-			}
+			arrival := c.check(ctx, port, thisNode)
+			mu.Lock()
+			defer mu.Unlock()
+			arrivals[socket] = arrival
 			return nil
 		})
 	}
 	_ = checks.Wait()
-	results := map[localhostproxy.Socket]outcome{}
-	for i, socket := range sockets {
-		results[socket] = outcomes[i]
-	}
-	return results
+	return arrivals
 }
 
-// note also forgets the ports that have stopped serving, perhaps during their check.
-func (c *Checker) note(sample map[localhostproxy.Socket]localhostproxy.Port, results map[localhostproxy.Socket]outcome) {
-	serving := map[localhostproxy.Socket]bool{}
-	for _, port := range c.config.Ports() {
-		serving[port.Socket] = true
+func (c *Checker) check(ctx context.Context, port localhostproxy.Port, thisNode func() node) localhostproxy.Arrival {
+	r := c.failing[port.Socket]
+	switch {
+	case c.config.Redirect != nil && c.config.Redirect.Redirects(port.Socket):
+		return localhostproxy.Arrived
+	case c.clock.Since(port.LastDatagram) < interval:
+		// Its own clients show that.
+		return localhostproxy.Arrived
+	case r != nil && c.clock.Now().Before(r.restUntil) && r.node == thisNode():
+		return localhostproxy.Unknown
+	default:
+		return c.config.Proxy.Check(ctx, port.Socket)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	maps.DeleteFunc(c.failing, func(socket localhostproxy.Socket, _ *record) bool { return !serving[socket] })
-	reported := 0
-	for _, r := range c.failing {
-		if r.reported {
-			reported++
-		}
-	}
-	for socket, result := range results {
-		switch r := c.failing[socket]; {
-		case result == unknown || !serving[socket]:
-		case result == arrived:
-			if delete(c.failing, socket); r != nil && r.reported {
-				c.reportRecovery(sample[socket])
-			}
-		case r == nil:
-			c.failing[socket] = &record{result: result}
-		default:
-			isNew := r.fault == nil
-			r.fault, r.result = new(explain(max(r.result, result), socket.Address.Addr())), result
-			if c.config.Redirect != nil {
-				r.fault.Cause = strings.TrimSpace(r.fault.Cause + " " + c.config.Redirect.WhyNot(sample[socket]))
-			}
-			if isNew {
-				c.report(sample[socket], r, reported)
-				reported++
-			}
-		}
-	}
-	c.overflowed = c.overflowed && len(c.failing) > 0
 }

@@ -1,16 +1,21 @@
 package selfcheck
 
 import (
-	"net"
+	"context"
 	"net/netip"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/events"
 	"k8s.io/klog/v2/ktesting"
+	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
+	clocktesting "k8s.io/utils/clock/testing"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
@@ -41,62 +46,126 @@ func TestSamplesTakeWholePortNumbersInTurn(t *testing.T) {
 	}
 }
 
-// bystander is a Proxy at which clients arrive only if it is told so.
-type bystander struct {
-	arrivals    chan struct{}
+// fixture is a Checker whose ports' checks end as the test says.
+type fixture struct {
+	*Checker
+	t        *testing.T
+	ports    []localhostproxy.Port
+	node     node
+	clock    *clocktesting.FakePassiveClock
+	recorder *events.FakeRecorder
+
+	mu          sync.Mutex
+	arrivals    map[v1.Protocol]localhostproxy.Arrival
+	checks      map[v1.Protocol]int
 	intercepted []localhostproxy.Socket
-	busy        bool
 }
 
-func (b *bystander) Expect(localhostproxy.Socket) (<-chan struct{}, func()) {
-	return b.arrivals, func() {}
+func (f *fixture) Check(_ context.Context, port localhostproxy.Socket) localhostproxy.Arrival {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.checks[port.Protocol]++
+	return f.arrivals[port.Protocol]
 }
-func (b *bystander) SetIntercepted(sockets []localhostproxy.Socket) { b.intercepted = sockets }
-func (b *bystander) Busy(localhostproxy.Socket) bool                { return b.busy }
+
+func (f *fixture) SetIntercepted(sockets []localhostproxy.Socket) { f.intercepted = sockets }
+
+func start(t *testing.T, ports ...localhostproxy.Port) *fixture {
+	f := &fixture{
+		t:        t,
+		ports:    ports,
+		clock:    clocktesting.NewFakePassiveClock(time.Now()),
+		recorder: events.NewFakeRecorder(100),
+		arrivals: map[v1.Protocol]localhostproxy.Arrival{},
+		checks:   map[v1.Protocol]int{},
+	}
+	logger, _ := ktesting.NewTestContext(t)
+	f.Checker = New(logger, Config{Proxy: f, Recorder: f.recorder, Ports: func() []localhostproxy.Port { return slices.Clone(f.ports) }})
+	f.Checker.clock = f.clock
+	f.inspectNode = func(context.Context) node { return f.node }
+	return f
+}
+
+// pass has the rounds of so long a time.
+func (f *fixture) pass(d time.Duration) {
+	for range d / interval {
+		f.clock.SetTime(f.clock.Now().Add(interval))
+		f.round(f.t.Context())
+	}
+}
+
+func (f *fixture) wantIntercepted(want int) {
+	f.t.Helper()
+	if got := sets.New(f.intercepted...).Len(); got != want {
+		f.t.Errorf("%d ports are intercepted, want %d", got, want)
+	}
+}
 
 func TestManyFaultsMakeFewEventsOnce(t *testing.T) {
 	const faults = 30
-	var ports []localhostproxy.Port
-	for range faults {
-		other, err := net.Listen("tcp", "127.0.0.1:0")
-		if err != nil {
-			t.Fatal(err)
-		}
-		t.Cleanup(func() { _ = other.Close() })
-		ports = append(ports, portAt(netip.MustParseAddrPort(other.Addr().String())))
+	f := start(t)
+	for number := range uint16(faults) {
+		f.ports = append(f.ports, portAt(netip.AddrPortFrom(netip.IPv6Loopback(), 30000+number)))
 	}
-	logger, ctx := ktesting.NewTestContext(t)
-	proxy, recorder := &bystander{arrivals: make(chan struct{})}, events.NewFakeRecorder(2*faults)
-	checker := New(logger, Config{Proxy: proxy, Recorder: recorder, Ports: func() []localhostproxy.Port { return ports }})
 	expectRound := func(intercepted int, want map[string]int) {
 		t.Helper()
-		checker.round(ctx)
+		f.pass(interval)
 		reasons := map[string]int{}
-		for len(recorder.Events) > 0 {
-			reasons[strings.Fields(<-recorder.Events)[1]]++
+		for len(f.recorder.Events) > 0 {
+			reasons[strings.Fields(<-f.recorder.Events)[1]]++
 		}
 		if diff := cmp.Diff(want, reasons); diff != "" {
 			t.Errorf("Events (-want +got):\n%s", diff)
 		}
-		if got := sets.New(proxy.intercepted...).Len(); got != intercepted {
-			t.Errorf("%d ports are intercepted, want %d", got, intercepted)
-		}
+		f.wantIntercepted(intercepted)
 	}
+	f.arrivals[v1.ProtocolTCP] = localhostproxy.Refused
 	expectRound(0, map[string]int{})
 	expectRound(faults, map[string]int{reasonIntercepted: 11})
 	expectRound(faults, map[string]int{})
-	close(proxy.arrivals)
+	f.arrivals[v1.ProtocolTCP] = localhostproxy.Unknown
+	expectRound(faults, map[string]int{})
+	f.arrivals[v1.ProtocolTCP] = localhostproxy.Arrived
 	expectRound(0, map[string]int{localhostproxy.ReasonRecovered: 10})
 }
 
-func TestCheckThatWaitsInAPortsQueueIsNoFailure(t *testing.T) {
-	unaccepted, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
+var (
+	tcp4 = portAt(netip.MustParseAddrPort("127.0.0.1:30000"))
+	udp4 = localhostproxy.Port{Socket: localhostproxy.Socket{Address: tcp4.Address, Protocol: v1.ProtocolUDP}}
+)
+
+func TestPodGetsFewDatagramsFromChecksYetTheFaultsEndIsSeenSoon(t *testing.T) {
+	for name, mend := range map[string]func(*fixture){
+		"kube-proxy's settings change": func(f *fixture) { f.node.takesLoopback = false },
+		"a TCP port's fault ends":      func(f *fixture) { f.arrivals[v1.ProtocolTCP] = localhostproxy.Arrived },
+		"a client arrives":             func(f *fixture) { f.ports[1].LastDatagram = f.clock.Now().Add(interval / 2) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := start(t, tcp4, udp4)
+			f.node = node{routeLocalnet: true, mode: kubeproxyconfig.ProxyModeIPTables, takesLoopback: true}
+			f.arrivals[v1.ProtocolTCP], f.arrivals[v1.ProtocolUDP] = localhostproxy.AnsweredElsewhere, localhostproxy.Vanished
+			f.pass(55 * time.Minute)
+			f.wantIntercepted(2)
+			if got := f.checks[v1.ProtocolUDP]; got != 2+5 {
+				t.Errorf("%d datagrams were sent, want two at first and then one in ten minutes", got)
+			}
+
+			f.arrivals[v1.ProtocolUDP] = localhostproxy.Arrived
+			mend(f)
+			f.pass(2 * interval)
+			if slices.Contains(f.intercepted, udp4.Socket) {
+				t.Error("the UDP port is still intercepted")
+			}
+		})
 	}
-	defer func() { _ = unaccepted.Close() }()
-	port := portAt(netip.MustParseAddrPort(unaccepted.Addr().String()))
-	if got := check(t.Context(), &bystander{arrivals: make(chan struct{}), busy: true}, port.Socket); got != unknown {
-		t.Errorf("the outcome is %d", got)
-	}
+}
+
+func TestUDPPortWhoseChecksReachNoPodIsCheckedInEveryRound(t *testing.T) {
+	f := start(t, udp4)
+	f.arrivals[v1.ProtocolUDP] = localhostproxy.Vanished
+	f.pass(time.Minute)
+	f.wantIntercepted(1)
+	f.arrivals[v1.ProtocolUDP] = localhostproxy.Arrived
+	f.pass(interval)
+	f.wantIntercepted(0)
 }

@@ -10,8 +10,14 @@ import (
 
 const reasonIntercepted = "LocalhostNodePortIntercepted"
 
-// report tells of a port whose fault is new, while so many others have a report of their own.
-func (c *Checker) report(port localhostproxy.Port, r *record, reported int) {
+// report tells of a port whose fault is new.
+func (c *Checker) report(port localhostproxy.Port, r *record) {
+	reported := 0
+	for _, other := range c.failing {
+		if other.reported {
+			reported++
+		}
+	}
 	cause, fix := r.fault.Cause, r.fault.Fix
 	if reported < localhostproxy.MaxPortEvents {
 		r.reported = true

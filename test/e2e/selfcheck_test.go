@@ -4,9 +4,9 @@ package e2e
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
-	"net/netip"
+	"regexp"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -20,111 +20,11 @@ import (
 	"github.com/localhostproxy/localhostproxy/test/cluster"
 )
 
-// addonStatus spells the JSON out, so that a renamed field fails a spec.
-type addonStatus struct {
-	Version  string
-	Synced   bool
-	Redirect struct{ Cause string }
-	Ports    []addonPort
-	// Exit is the command's status.
-	Exit int `json:"-"`
-}
-
-type addonPort struct {
-	Address                              netip.AddrPort
-	Protocol, Service, State, Cause, Fix string
-	Endpoints, Connections               int
-	Redirected                           bool
-}
-
-// runStatus returns what the command prints to standard output, and its exit status.
-func (p *addonPod) runStatus(ctx context.Context, args ...string) (string, int) {
-	GinkgoHelper()
-	args = append([]string{"-c", `exec "$0" "$@" 2>/dev/null`, addonName, "status", "--probe-socket=" + p.volume + "/socket"}, args...)
-	process := must(p.f.local.Start(cluster.Command{Path: "sh", Args: args}))
-	status := exitStatus(ctx, process)
-	return process.Log(), status
-}
-
-func (p *addonPod) status(ctx context.Context) (status addonStatus) {
-	GinkgoHelper()
-	text, exit := p.runStatus(ctx, "-o", "json")
-	Expect(json.Unmarshal([]byte(text), &status)).To(Succeed())
-	status.Exit = exit
-	return status
-}
-
-// port returns a function, for Eventually, that gives one entry of the status.
-func (p *addonPod) port(ctx context.Context, protocol string, addr netip.AddrPort) func() addonPort {
-	return func() addonPort {
-		for _, port := range p.status(ctx).Ports {
-			if port.Address == addr && port.Protocol == protocol {
-				return port
-			}
-		}
-		return addonPort{}
-	}
-}
-
-func inState(state string) types.GomegaMatcher { return HaveField("State", state) }
-
-var _ = describeModes("add-on's status", []string{nftables}, func(mode string) {
-	It("has each port's state and counts, and exits with 1 while one has a fault", func(ctx context.Context) {
-		f := newFixture(ctx, mode, cluster.IPv4Only)
-		pod := f.addBackend(ctx, f.remote)
-		good := f.addServiceFor(ctx, pod, alsoOver(v1.ProtocolUDP), alsoOver(v1.ProtocolSCTP))
-		addon := f.addonStart(ctx)
-		must(askOver(f.dial(ctx, "tcp", good.addr())))
-		status := addon.status(ctx)
-		Expect(status).To(And(HaveField("Exit", 0), HaveField("Synced", true), HaveField("Version", Not(BeEmpty()))))
-		Expect(status.Ports).To(ConsistOf(
-			addonPort{Address: good.addr(), Protocol: "TCP", Service: "default/" + good.Name + ":tcp", State: "serving", Endpoints: 1, Connections: 1},
-			inState("protocol_disabled"), inState("protocol_unsupported")))
-		Expect(f.metric(ctx, "synced")()).To(BeEquivalentTo(1))
-		Expect(f.metric(ctx, "build_info", "version="+status.Version)()).To(BeEquivalentTo(1))
-
-		empty, failing := f.addService(ctx, internalLocal), f.addServiceFor(ctx, f.addPod(ctx, f.remote))
-		empty.setEndpoints(ctx, pod.endpoint().unready())
-		busy, _ := f.addServiceOnBusyPort(ctx, pod)
-		f.settle(ctx)
-		Eventually(addon.port(ctx, "TCP", failing.addr())).Should(inState("endpoints_failing"))
-		table, exit := addon.runStatus(ctx)
-		Expect(exit).To(Equal(1))
-		Expect(table).To(ContainSubstring("The Service has no ready endpoint"))
-		for s, state := range map[*service]string{empty: "no_endpoints", failing: "endpoints_failing", busy: "bind_failed"} {
-			Expect(table).To(MatchRegexp(`%s +TCP +default/%s:tcp +%s +\d +0\n +Cause: .+\n +Fix: .+\n`, s.addr(), s.Name, state))
-		}
-	})
-
-	It("says, as its metric does, that the add-on has not synced", func(ctx context.Context) {
-		f := newFixture(ctx, mode, cluster.IPv4Only)
-		addon := f.addonNew(ctx, "--kubeconfig="+must(testCluster.WriteKubeconfig(f.stack, "expired"))).start()
-		Eventually(f.local.Metrics).WithArguments(ctx, addonMetricsAddress).Should(HaveKey(metricPrefix + "synced"))
-		Expect(f.metric(ctx, "synced")()).To(BeZero())
-		Expect(addon.status(ctx)).To(And(HaveField("Exit", 1), HaveField("Synced", false)))
-	})
-
-	It("follows a Service that turns into a NodePort, and back, with the slices that it had", func(ctx context.Context) {
-		f := newFixture(ctx, mode, cluster.IPv4Only)
-		first, second := f.addBackend(ctx, f.local), f.addBackend(ctx, f.remote)
-		s, port := f.addServiceFor(ctx, first, publishClusterIP), uniqueNodePort()
-		s.setSlice(ctx, "second", second.endpoint().unready())
-		addon := f.addonStart(ctx)
-		for _, pool := range [][]*backend{{first}, {first, second}} {
-			s.update(ctx, func(s *v1.Service) { s.Spec.Type, s.Spec.Ports[0].NodePort = v1.ServiceTypeNodePort, port })
-			f.awaitPool(ctx, "tcp", s.addr(), pool...)
-			s.update(ctx, publishClusterIP)
-			Eventually(addon.status).WithContext(ctx).Should(HaveField("Ports", BeEmpty()))
-			s.setSlice(ctx, "second", second.endpoint())
-		}
-	})
-}, own)
-
 // selfCheckBound is how soon a fault, and its end, must be reported.
 const selfCheckBound = 30 * time.Second
 
 var _ = describeModes("add-on's self-check", allModes, func(mode string) {
-	It("reports nothing where nothing is wrong, and reaches no pod", func(ctx context.Context) {
+	It("reports nothing where nothing is wrong, though a rule masquerades loopback and some pods are dead, and reaches no pod", func(ctx context.Context) {
 		f := newFixture(ctx, mode, cluster.DualStack)
 		pod := f.addPod(ctx, f.remote)
 		var clients atomic.Int64
@@ -132,24 +32,40 @@ var _ = describeModes("add-on's self-check", allModes, func(mode string) {
 		go func() { _, _ = listener.Accept(); clients.Add(1) }()
 		go func() { _, _, _ = packets.ReadFrom(make([]byte, 1)); clients.Add(1) }()
 		s := f.addServiceFor(ctx, pod, alsoOver(v1.ProtocolUDP))
+		silent := f.addPod(ctx, f.remote)
+		mute(silent.listen())
+		f.addServiceFor(ctx, silent)
+		f.addServiceFor(ctx, f.addPod(ctx, f.remote))
 		f.addonBesideStock(ctx)
 		f.run(ctx, "nft", fmt.Sprintf(`add table inet checks; add chain inet checks in { type filter hook input priority 0; };
 			add rule inet checks in udp dport %d counter`, s.nodePort()))
+		for _, program := range []string{"iptables", "ip6tables"} {
+			for _, protocol := range []string{"tcp", "udp"} {
+				f.run(ctx, program, "-w", "-t", "nat", "-A", "POSTROUTING", "-o", "lo", "-p", protocol, "--dport", fmt.Sprint(s.nodePort()), "-j", "MASQUERADE", "--random")
+			}
+		}
 		addon := f.addonStart(ctx, addonUDP)
 
 		By("waiting for the second round, which would confirm a fault")
 		Eventually(f.run).WithArguments(ctx, "nft", "list", "table", "inet", "checks").WithPolling(time.Second).Should(MatchRegexp("packets [4-9] "))
-		Consistently(addon.status, 2*time.Second, time.Second).WithContext(ctx).Should(HaveField("Exit", 0))
-		Expect(addon.Log()).NotTo(MatchRegexp(`(?m)^E\d`))
+		Consistently(addon.status, 4*time.Second, time.Second).WithContext(ctx).Should(HaveField("Ports", ConsistOf(slices.Concat(
+			slices.Repeat([]types.GomegaMatcher{inState("serving")}, 4), slices.Repeat([]types.GomegaMatcher{inState("endpoints_failing")}, 4)))))
+		Expect(regexp.MustCompile(`(?m)^E\d.*`).FindAllString(addon.Log(), -1)).To(HaveEach(ContainSubstring("No endpoint of a Service answers")))
 		Expect(f.metric(ctx, "connections_total")()).To(BeZero())
 		Expect(clients.Load()).To(BeZero())
+
+		f.dial(ctx, "tcp", s.addr())
+		Eventually(clients.Load).Should(BeEquivalentTo(1), "a real client gets through")
 	})
 }, own)
 
 var _ = describeModes("add-on's self-check", []string{nftables}, func(string) {
 	It("reports each way in which rules keep clients from it, with the fix, and then its end", func(ctx context.Context) {
 		home := newFixture(ctx, nftables, cluster.DualStack)
-		good := home.addBackend(ctx, home.remote)
+		good := home.addPod(ctx, home.remote)
+		accepted := &countingListener{Listener: good.listen()}
+		go greetConnections(accepted, good.Name+"\n")
+		go greetDatagrams(closeLater(must(good.ListenPacket("udp", fmt.Sprint(":", backendPort)))), good.Name+"\n")
 		s, local := home.addService(ctx, alsoOver(v1.ProtocolUDP)), home.addServiceFor(ctx, good, externalLocal, inStack(cluster.IPv4Only))
 		s.setEndpoints(ctx, good.endpoint(), home.addPod(ctx, home.remote).endpoint())
 		gate := "--feature-gates=" + alphaGate + "=true"
@@ -174,6 +90,7 @@ var _ = describeModes("add-on's self-check", []string{nftables}, func(string) {
 			{cause: stock(nftables, gate), sockets: []string{tcp4, tcp6, udp4, udp6, localTCP}, fix: "turn that gate off"},
 			{cause: stock(nftables, gate, "--nodeport-addresses=primary,localhost"), sockets: []string{udp4, udp6}, fix: "turn that gate off"},
 			{cause: func(f *fixture) {
+				stock(nftables)(f)
 				for _, protocol := range []string{"tcp", "udp"} {
 					f.run(ctx, "ip6tables", "-w", "-A", "INPUT", "-p", protocol, "--dport", fmt.Sprint(s.nodePort()), "-j", "DROP")
 				}
@@ -200,16 +117,20 @@ var _ = describeModes("add-on's self-check", []string{nftables}, func(string) {
 			f := c.addon.f
 			Eventually(intercepted, time.Until(c.since.Add(selfCheckBound)), time.Second).WithArguments(c.addon).Should(ConsistOf(c.sockets), c.fix)
 			Eventually(gauge).WithArguments(f).Should(BeEquivalentTo(len(c.sockets)))
-			Expect(c.addon.status(ctx)).To(And(HaveField("Exit", 1), HaveField("Ports", ContainElement(HaveField("Fix", ContainSubstring(c.fix))))))
+			status := c.addon.status(ctx)
+			Expect(status.Exit).To(Equal(1))
+			for _, port := range status.Ports {
+				if port.State == "intercepted" {
+					Expect(port.Fix).To(And(ContainSubstring(c.fix), Not(ContainSubstring("; or "))), "the one fix for %s", port.Address)
+				}
+			}
 			Eventually(logLines).WithArguments(c.addon.Process, "do not arrive").Should(And(HaveLen(len(c.sockets)), HaveEach(ContainSubstring(c.fix))))
 			Expect(c.addon.ready(ctx)).To(Succeed())
 			about := map[bool]*service{true: local, false: s}[c.sockets[0] == localTCP]
 			Eventually(eventsAbout).WithArguments(ctx, about.Name).Should(ContainElement(Satisfy(func(e eventsv1.Event) bool {
 				return e.Type == v1.EventTypeWarning && e.Regarding.UID == about.UID && strings.Contains(e.Note, f.local.Name) && strings.Contains(e.Note, c.fix)
 			})))
-			if f.proxy != c.addon.Process {
-				f.proxy.Kill()
-			}
+			f.proxy.Kill()
 			f.run(ctx, "sh", "-c", "nft flush ruleset; for tool in iptables ip6tables; do $tool -w -F; $tool -w -t nat -F; done")
 		}
 		for _, c := range cases {
@@ -217,5 +138,6 @@ var _ = describeModes("add-on's self-check", []string{nftables}, func(string) {
 			Eventually(gauge).WithArguments(c.addon.f).Should(BeZero())
 			Eventually(logLines).WithArguments(c.addon.Process, "arrive again").Should(HaveLen(len(c.sockets)))
 		}
+		Expect(accepted.count.Load()).To(BeZero(), "connections that checks and probes have made to a pod")
 	})
 }, own)

@@ -5,6 +5,7 @@ package localhostproxy
 
 import (
 	"net/netip"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/kubernetes/pkg/proxy"
@@ -40,6 +41,8 @@ type Port struct {
 	// NoLocalEndpoint is set for a NodePort whose external policy is Local, while this
 	// node has no endpoint. kube-proxy's rules then drop clients from other hosts.
 	NoLocalEndpoint bool
+	// LastDatagram is when a UDP port last had traffic, or zero.
+	LastDatagram time.Time
 }
 
 // Snapshot is a proxy's ports, connections, flows and affinity, on their way to one of

@@ -1,6 +1,8 @@
 package localhostproxy
 
 import (
+	"bytes"
+	"errors"
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
@@ -15,49 +17,46 @@ type addonFilter struct {
 	// These two report loops. The second is nil unless UDP is on.
 	tcp, udp *trafficReporter
 
-	// mu guards expected, which has what to call when each client arrives.
-	mu       sync.RWMutex
-	expected map[link.Socket]func()
+	// mu guards expected, which has the datagrams of the checks that are under way.
+	mu       sync.Mutex
+	expected map[string]chan struct{}
 }
 
 func newAddonFilter(p *Proxy) *addonFilter {
 	// With a log of their own, loops neither hide nor are hidden by a Service's other faults.
 	loops := &faultLog{}
-	f := &addonFilter{tcp: p.newTrafficReporter(loops, v1.ProtocolTCP), expected: map[link.Socket]func(){}}
+	f := &addonFilter{tcp: p.newTrafficReporter(loops, v1.ProtocolTCP), expected: map[string]chan struct{}{}}
 	if p.config.UDP {
 		f.udp = p.newTrafficReporter(loops, v1.ProtocolUDP)
 	}
 	return f
 }
 
-// Expect tells the Addon of a client that only checks whether it can reach a port, with
-// a connection or an empty datagram. That is not relayed or counted: arrived is closed,
-// and it is turned away. Call forget before its address is free for another.
-func (a *Addon) Expect(client Socket) (arrived <-chan struct{}, forget func()) {
-	f, came := a.filter, make(chan struct{})
+// expect returns a channel that is closed when a check's datagram arrives.
+func (f *addonFilter) expect(datagram string) (arrived <-chan struct{}, forget func()) {
+	came := make(chan struct{})
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.expected[client.inner()] = sync.OnceFunc(func() { close(came) })
+	f.expected[datagram] = came
 	return came, func() {
 		f.mu.Lock()
 		defer f.mu.Unlock()
-		delete(f.expected, client.inner())
+		delete(f.expected, datagram)
 	}
 }
 
-// noteCheck reports whether a client is expected, and if so tells of its arrival.
-func (f *addonFilter) noteCheck(client link.Socket) bool {
-	f.mu.RLock()
-	defer f.mu.RUnlock()
-	arrive := f.expected[client]
-	if arrive != nil {
-		arrive()
+// noteCheck tells of the arrival of a check's datagram, unless that is too late.
+func (f *addonFilter) noteCheck(datagram string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if came := f.expected[datagram]; came != nil {
+		close(came)
+		delete(f.expected, datagram)
 	}
-	return arrive != nil
 }
 
 func (f *addonFilter) PreparePort(port link.Socket, fd int) error {
-	return askForTTLs(port, fd)
+	return errors.Join(askForTTLs(port, fd), markAnswers(port, fd))
 }
 
 func (f *addonFilter) PrepareDial(l link.Link, fd int) error {
@@ -65,9 +64,6 @@ func (f *addonFilter) PrepareDial(l link.Link, fd int) error {
 }
 
 func (f *addonFilter) AdmitConnection(l link.Link, fd int) (passes uint8, admitted bool) {
-	if f.noteCheck(link.Socket{Address: l.Client, Protocol: link.TCP}) {
-		return 0, false
-	}
 	passes = passesOfConnection(l.Port, fd)
 	if passes >= maxPasses {
 		reportLoop(f.tcp, l)
@@ -80,8 +76,8 @@ func (f *addonFilter) AdmitConnection(l link.Link, fd int) (passes uint8, admitt
 // one that has come round the address of an earlier client. That one's flow would send it
 // round for good.
 func (f *addonFilter) AdmitDatagram(l link.Link, payload, control []byte) (passes uint8, admitted bool) {
-	// A check is empty, which spares other datagrams the question.
-	if len(payload) == 0 && f.noteCheck(link.Socket{Address: l.Client, Protocol: link.UDP}) {
+	if bytes.HasPrefix(payload, []byte(checkPrefix)) {
+		f.noteCheck(string(payload))
 		return 0, false
 	}
 	passes = passesOfDatagram(control)

@@ -3,6 +3,7 @@ package localhostproxy
 import (
 	"net/netip"
 	"slices"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -19,15 +20,22 @@ func (a *Addon) Ports() []Port {
 		return nil
 	}
 	var all []Port
-	planned, lastDatagrams := a.table.Ports(), a.table.LastDatagrams()
-	for socket, t := range a.claims() {
+	claims, planned, lastUsed := a.claims(), a.table.Ports(), a.table.LastDatagrams()
+	lastSent := map[*target]time.Time{}
+	for socket, t := range claims {
+		if used := lastUsed[socket.inner()]; used.After(lastSent[t]) {
+			lastSent[t] = used
+		}
+	}
+	for socket, t := range claims {
 		preferred, fallback := t.Pool.Size()
 		port := Port{Socket: socket, Service: t.name, UID: types.UID(t.UID), Endpoints: preferred + fallback}
 		if a.matchesClusterIP(t) {
 			port.ClusterIP = netip.AddrPortFrom(addrOf(t.port.ClusterIP()), uint16(t.port.Port()))
 		}
 		port.NoLocalEndpoint = a.published.targets[t.name] != t && lacksLocalEndpoint(t)
-		rejection := t.Pool.Failure(a.clock.Now(), lastDatagrams[t.Pool])
+		port.LastDatagram = lastUsed[socket.inner()]
+		rejection := t.Pool.Failure(a.clock.Now(), lastSent[t])
 		port.State, port.Cause, port.Fix = a.diagnose(t, planned[socket.inner()], rejection)
 		all = append(all, port)
 	}
@@ -67,11 +75,6 @@ func (a *Addon) Connections() map[Socket]int {
 		}
 	}
 	return counts
-}
-
-// Busy reports whether clients wait in a port's queue.
-func (a *Addon) Busy(port Socket) bool {
-	return a.table.Busy(port.inner())
 }
 
 // SetIntercepted shows in the metrics that these sockets' clients do not arrive. It

@@ -2,15 +2,11 @@ package localhostproxy
 
 import (
 	"fmt"
-	"net"
 	"net/netip"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
-
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
 )
 
 func (f *addonFixture) port(addr netip.AddrPort) Port {
@@ -120,28 +116,7 @@ func TestConnectionsAreCountedByPort(t *testing.T) {
 	wantEqual(t, "counts", map[Socket]int{tcpAt(addr): 2, udpAt(addr): 1, tcpAt(slow): 1}, f.addon.Connections())
 }
 
-func TestExpectedClientIsNeitherRelayedNorCounted(t *testing.T) {
-	f := startAddon(t, withUDP)
-	p := f.pod("a")
-	addr := f.set(f.service(overBoth), p)
-	resume := f.pause()
-	stream, flow := f.dial(addr), f.dialUDP(addr)
-	send(t, flow, nil)
-	streamArrived, forgetStream := f.addon.Expect(tcpAt(stream.LocalAddr().(*net.TCPAddr).AddrPort()))
-	flowArrived, forgetFlow := f.addon.Expect(udpAt(flow.LocalAddr().(*net.UDPAddr).AddrPort()))
-	resume()
-	nettest.Await(t, "the connection", streamArrived)
-	nettest.Await(t, "the datagram", flowArrived)
-	wantEnd(t, stream, unix.ECONNRESET)
-	wantEqual(t, "clients", 0, f.metric("connections_total")+int(p.clients.Load()))
-
-	forgetStream()
-	forgetFlow()
-	_, err := exchange(flow, "")
-	check(t, err)
-}
-
-func TestCheckThatHasGivenUpInAPortsQueueReachesNoPod(t *testing.T) {
+func TestClientThatHasGivenUpInAPortsQueueReachesNoPod(t *testing.T) {
 	f := startAddon(t)
 	p := f.pod("a")
 	addr := f.set(f.service(), p)
@@ -151,16 +126,4 @@ func TestCheckThatHasGivenUpInAPortsQueueReachesNoPod(t *testing.T) {
 	wantEqual(t, "answer", "a", f.who(addr))
 	wantEqual(t, "the pod's clients", 1, p.clients.Load())
 	f.wantMetric("connections_total", 1)
-}
-
-func TestPortIsBusyWhileClientsWaitInItsQueue(t *testing.T) {
-	alone(t, func() {
-		clients := clientsAboveTheLimit(t, 100)
-		f := startAddon(t, withoutParallelDials)
-		addr := f.set(f.service(), f.silentPod())
-		wantEqual(t, "busy at first", false, f.addon.Busy(tcpAt(addr)))
-		connectAll(t, clients, addr)
-		nettest.Settle()
-		wantEqual(t, "busy", true, f.addon.Busy(tcpAt(addr)))
-	})
 }

@@ -29,8 +29,8 @@ func (t *Table) Doubt(socket link.Socket) {
 	}
 }
 
-// LastDatagrams returns when each UDP pool last had traffic.
-func (t *Table) LastDatagrams() map[*pool.Pool]time.Time {
+// LastDatagrams returns when each UDP port last had traffic.
+func (t *Table) LastDatagrams() map[link.Socket]time.Time {
 	return t.udp.LastUsed()
 }
 
@@ -39,12 +39,26 @@ func (t *Table) Links() map[link.Protocol][]link.Link {
 	return map[link.Protocol][]link.Link{link.TCP: t.tcp.Links(), link.UDP: t.udp.Links()}
 }
 
-// Busy reports whether clients wait in a port's queue.
-func (t *Table) Busy(socket link.Socket) bool {
+// Inspection is what a port does at one moment.
+type Inspection struct {
+	Accepting bool
+	// Busy is set while clients wait in its queue.
+	Busy bool
+	// Changes differs between two inspections if the port's state has changed meanwhile.
+	Changes uint64
+	// Accepted counts its TCP clients.
+	Accepted uint64
+}
+
+// Inspect waits for a change that is under way.
+func (t *Table) Inspect(socket link.Socket) Inspection {
 	t.changing.Lock()
 	defer t.changing.Unlock()
 	p := t.ports[socket]
-	return p != nil && p.State == Accepting && p.bound.Busy()
+	if p == nil || p.State != Accepting {
+		return Inspection{}
+	}
+	return Inspection{Accepting: true, Busy: p.bound.Busy(), Changes: p.changes, Accepted: p.bound.Accepted.Load()}
 }
 
 // Export describes all that a paused Table holds, and keeps it. Recall or Relinquish must follow.

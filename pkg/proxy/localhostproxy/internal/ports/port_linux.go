@@ -80,6 +80,8 @@ type port struct {
 	listening, holding, served bool
 	// stopRefusing is nil unless a goroutine waits for the moment when the port can refuse.
 	stopRefusing func()
+	// changes counts those of its State.
+	changes uint64
 	// due is when an unbound port is overdue. It is zero once that has been told.
 	due time.Time
 }
@@ -217,6 +219,7 @@ func (t *Table) setState(p *port, state State, cause error) {
 	p.State, p.Cause = state, cause
 	t.mu.Unlock()
 	if from != state {
+		p.changes++
 		t.observer.StateChanged(p.Port, from)
 	}
 }

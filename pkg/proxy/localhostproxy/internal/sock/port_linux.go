@@ -28,7 +28,9 @@ const loopbackSegment = 16 << 10
 type Port struct {
 	*Conn
 	link.Socket
-	filter link.Filter
+	// Accepted counts the TCP clients so far.
+	Accepted atomic.Uint64
+	filter   link.Filter
 	// hasHeld is set once Hold has been used.
 	hasHeld atomic.Bool
 }
@@ -93,6 +95,7 @@ func (p *Port) Accept() (*Conn, netip.AddrPort, error) {
 	if err != nil {
 		return nil, netip.AddrPort{}, cause(err)
 	}
+	p.Accepted.Add(1)
 	accepted := NewConn(conn)
 	capNewBuffer(accepted.FD)
 	if p.hasHeld.Load() {

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
@@ -24,15 +23,13 @@ func (s *Server) Links() []link.Link {
 	return links
 }
 
-// LastUsed returns when the ports of each pool last had traffic. Any goroutine may call it.
-func (s *Server) LastUsed() map[*pool.Pool]time.Time {
+// LastUsed returns when each port last had traffic. Any goroutine may call it.
+func (s *Server) LastUsed() map[link.Socket]time.Time {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	last := map[*pool.Pool]time.Time{}
-	for _, p := range s.ports {
-		if p.lastUsed.After(last[p.pool]) {
-			last[p.pool] = p.lastUsed
-		}
+	last := make(map[link.Socket]time.Time, len(s.ports))
+	for bound, p := range s.ports {
+		last[bound.Socket] = p.lastUsed
 	}
 	return last
 }

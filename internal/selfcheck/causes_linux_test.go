@@ -1,0 +1,67 @@
+package selfcheck
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+
+	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
+)
+
+func TestSuspectsAreOnlyThoseThatFit(t *testing.T) {
+	const (
+		taken    = localhostproxy.AnsweredElsewhere
+		refused  = localhostproxy.Refused
+		vanished = localhostproxy.Vanished
+	)
+	// The sysctl stays on after iptables mode has ceased to need it.
+	with := func(s settings) node {
+		n := node{routeLocalnet: true}
+		n.note(s)
+		return n
+	}
+	optedOut := settings{Mode: kubeproxyconfig.ProxyModeIPTables}
+	optedOut.IPTables.LocalhostNodePorts = new(false)
+	var (
+		byDefault   = with(settings{Mode: kubeproxyconfig.ProxyModeIPTables})
+		primaryOnly = with(settings{Mode: kubeproxyconfig.ProxyModeIPTables, NodePortAddresses: []string{"192.0.2.0/24"}})
+		nftables    = with(settings{Mode: kubeproxyconfig.ProxyModeNFTables})
+		gated       = with(settings{Mode: kubeproxyconfig.ProxyModeNFTables, FeatureGates: map[string]bool{"KubeProxyNFTablesLocalhostNodePorts": true}})
+
+		tcp6      = portAt(netip.MustParseAddrPort("[::1]:30000"))
+		published = portAt(netip.MustParseAddrPort("192.0.2.1:30000"))
+		local     = localhostproxy.Port{Socket: tcp4.Socket, NoLocalEndpoint: true}
+	)
+	for name, test := range map[string]struct {
+		node    node
+		port    localhostproxy.Port
+		arrival localhostproxy.Arrival
+		want    []suspect
+	}{
+		"iptables mode, and a pod that answers": {byDefault, tcp4, taken, []suspect{iptablesMode}},
+		"iptables mode, and a pod that refuses": {byDefault, tcp4, refused, []suspect{iptablesMode}},
+		"iptables mode, and a one-way pod":      {byDefault, udp4, vanished, []suspect{iptablesMode}},
+		"iptables mode, which leaves ::1 alone": {byDefault, tcp6, vanished, []suspect{firewall}},
+		"a list without loopback":               {primaryOnly, tcp4, taken, []suspect{natRule}},
+		"a Local policy":                        {with(optedOut), local, vanished, []suspect{localPolicy}},
+		"a Local policy that drops nothing":     {nftables, local, vanished, []suspect{firewall}},
+		"a drop beside iptables mode":           {with(optedOut), tcp4, vanished, []suspect{firewall}},
+		"the gate":                              {gated, tcp6, refused, []suspect{alphaGate}},
+		"the gate, and a lost refusal":          {gated, udp4, vanished, []suspect{alphaGate}},
+		"the gate, and a lost refusal of a SYN": {gated, tcp6, vanished, []suspect{alphaGate}},
+		"the gate, which drops no SYN":          {gated, tcp4, vanished, []suspect{firewall}},
+		"a refusal without the gate":            {nftables, tcp4, refused, []suspect{firewall}},
+		"a published port that is taken":        {byDefault, published, taken, []suspect{natRule}},
+		"a published port that refuses":         {gated, published, refused, []suspect{firewall, natRule}},
+		"no settings, and an answer":            {node{routeLocalnet: true}, tcp4, taken, []suspect{iptablesMode}},
+		"no settings, and a refusal":            {node{}, tcp4, refused, []suspect{alphaGate, firewall}},
+		"no settings, and a drop":               {node{}, tcp4, vanished, []suspect{firewall}},
+		"no settings, and a Local policy":       {node{}, local, vanished, []suspect{localPolicy, firewall}},
+	} {
+		if got := suspects(test.arrival, test.port, test.node); !slices.Equal(got, test.want) {
+			t.Errorf("%s: got %q, want %q", name, got, test.want)
+		}
+	}
+}
