@@ -45,7 +45,8 @@ func removeOtherModesRules(ctx context.Context, mode kubeproxyconfig.ProxyMode) 
 	}
 }
 
-func (s *server) newBackend(ctx context.Context, opts *options, hooks map[v1.IPFamily]*localhosthook.Hook) (*backend, error) {
+func (s *server) newBackend(ctx context.Context, opts *options, hooks map[v1.IPFamily]*localhosthook.Hook,
+	tcpNodePorts func(v1.IPFamily) []uint16) (*backend, error) {
 	logger := klog.FromContext(ctx)
 	b := &backend{loopbackNATGone: make(chan struct{})}
 	markNATGone := sync.OnceFunc(func() { close(b.loopbackNATGone) })
@@ -74,7 +75,7 @@ func (s *server) newBackend(ctx context.Context, opts *options, hooks map[v1.IPF
 		}
 		ctx := klog.NewContext(ctx, withoutMessages(logger, "--nodeport-addresses includes localhost but"))
 		newProxier = func(family v1.IPFamily, detector proxyutil.LocalTrafficDetector) (proxy.Provider, error) {
-			ipt := loopbackRules{newIPTables(family), hooks[family]}
+			ipt := loopbackRules{newIPTables(family), hooks[family], func() []uint16 { return tcpNodePorts(family) }}
 			return iptables.NewProxier(ctx, config, family, ipt, utilsysctl.New(), detector, s.NodeName, s.NodeIPs[family], s.Recorder, s.HealthzServer, opts.initOnly)
 		}
 	case kubeproxyconfig.ProxyModeIPVS:

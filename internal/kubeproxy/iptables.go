@@ -23,7 +23,8 @@ const localnetGuard = ":KUBE-FIREWALL - [0:0]\n" +
 // are part of its transaction and live in its chains, so they need no clean-up.
 type loopbackRules struct {
 	utiliptables.Interface
-	hook *localhosthook.Hook
+	hook         *localhosthook.Hook
+	tcpNodePorts func() []uint16
 }
 
 func (r loopbackRules) RestoreAll(data []byte, flush utiliptables.FlushFlag, counters utiliptables.RestoreCountersFlag) error {
@@ -32,6 +33,7 @@ func (r loopbackRules) RestoreAll(data []byte, flush utiliptables.FlushFlag, cou
 		rules.Write(localnetGuard)
 	}
 	r.hook.WriteExemptions(rules)
+	r.hook.WriteGuard(rules, r.tcpNodePorts())
 	data, err := addFilterRules(data, rules.Bytes())
 	if err != nil {
 		return err

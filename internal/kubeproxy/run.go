@@ -50,11 +50,13 @@ func run(ctx context.Context, opts *options) error {
 			reconcilers[family] = proxy
 		}
 	}
-	rules, err := s.newBackend(ctx, opts, hooks)
+	// The proxier writes no rule before the provider has passed it an event.
+	var provider *localhostprovider.Provider
+	rules, err := s.newBackend(ctx, opts, hooks, func(family v1.IPFamily) []uint16 { return provider.TCPNodePorts(family) })
 	if err != nil || opts.initOnly {
 		return err
 	}
-	provider := localhostprovider.New(localhostprovider.Config{NodeName: s.NodeName, Reconcilers: reconcilers, Rules: rules.proxier})
+	provider = localhostprovider.New(localhostprovider.Config{NodeName: s.NodeName, Reconcilers: reconcilers, Rules: rules.proxier})
 	s.Proxier = provider
 	if err := s.takeOverNode(ctx, fail); err != nil {
 		return err

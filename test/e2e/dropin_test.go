@@ -47,6 +47,9 @@ var ruleDifferences = map[string]struct{ added, removed []string }{
 // NodePort's loopback packets, where the kernel has nfacct. Those go too.
 var countsKernelLoopback = regexp.MustCompile(`^-A KUBE-NODEPORTS -d 127.0.0.0/8 .* localhost_nps_accepted_pkts `)
 
+// guardsNodePorts matches the rules that keep clients from another program at a NodePort, which have a spec of their own.
+var guardsNodePorts = regexp.MustCompile(`^-A KUBE-NODEPORTS .*"only kube-proxy may answer at a localhost NodePort" .*-j (RETURN|DROP)$`)
+
 const nodePortsJump = `-m comment --comment "kubernetes service nodeports; NOTE: this must be the last rule in this chain" -m addrtype --dst-type LOCAL -j KUBE-NODEPORTS`
 
 // sighting is what an operator can see of one run of kube-proxy.
@@ -96,7 +99,8 @@ var _ = describeModes("beside stock kube-proxy", allModes, func(mode string) {
 
 		It("writes the same rules, but for a listed few on loopback", func() {
 			Expect(len(stock.rules)).To(BeNumerically(">", 50))
-			Expect(without(ours.rules, stock.rules)).To(ConsistOf(ruleDifferences[mode].added))
+			added := slices.DeleteFunc(without(ours.rules, stock.rules), guardsNodePorts.MatchString)
+			Expect(added).To(ConsistOf(ruleDifferences[mode].added))
 			removed := slices.DeleteFunc(without(stock.rules, ours.rules), countsKernelLoopback.MatchString)
 			Expect(removed).To(ConsistOf(ruleDifferences[mode].removed))
 		})

@@ -8,8 +8,9 @@ body: |
   With the gate on, kube-proxy never sets route_localnet, does not use
   KubeProxyNFTablesLocalhostNodePorts, and gives open localhost connections
   up to 10 seconds to end before it exits. Its log is written from a queue,
-  so that a full stderr holds up no client. Which other addresses serve
-  NodePorts does not change.
+  so that a full stderr holds up no client. In iptables mode a rule keeps
+  clients from any other program that has bound a NodePort on loopback.
+  Which other addresses serve NodePorts does not change.
 copies:
   - from: pkg/proxy/localhosthook
     to: pkg/proxy/localhosthook
@@ -223,6 +224,10 @@ files:
         at: isIPv6 :=
         do: before
         text: proxier.localhost.WriteExemptions(proxier.filterRules)
+      - in: syncProxyRules
+        at: if !proxier.conntrackTCPLiberal
+        do: before
+        text: proxier.localhost.WriteGuard(proxier.filterRules, proxier.localhost.TCPNodePorts(proxier.svcPortMap))
       - in: syncProxyRules
         at: if !isIPv6 &&
         do: condition

@@ -89,6 +89,8 @@ func (s *Set) Start(ctx context.Context, family v1.IPFamily, nodeName string, re
 		return hook, nil
 	}
 	config.NodeName, config.UDP, config.Recorder = nodeName, s.udp, recorder
+	config.HandshakeMark = handshakeMark(s.config)
+	hook.mark, hook.guarded = config.HandshakeMark, guardedRanges(s.config, config.Addresses)
 	hook.proxy, err = localhostproxy.New(ctx, config)
 	if err != nil {
 		return nil, err
@@ -118,6 +120,9 @@ type Hook struct {
 	proxy     *localhostproxy.Proxy
 	sockets   func() []localhostproxy.Socket
 	nodePorts nodePortIndex
+	// mark and guarded are for WriteGuard.
+	mark    uint32
+	guarded []netip.Prefix
 
 	// dumpsLeft is how many more conntrack dumps ClearKernelFlows may use.
 	dumpsLeft int

@@ -42,6 +42,10 @@ func portName(service types.NamespacedName, port *v1.ServicePort) proxy.ServiceP
 	return proxy.ServicePortName{NamespacedName: service, Port: port.Name, Protocol: port.Protocol}
 }
 
+func isProxied(service *v1.Service, family v1.IPFamily) bool {
+	return !proxyutil.ShouldSkipService(service) && proxyutil.GetClusterIPByFamily(family, service) != ""
+}
+
 // apply returns the names of the entries that it has touched.
 func (f *familyMaps) apply(u update) (changed []proxy.ServicePortName) {
 	old := f.sources[u.name]
@@ -54,7 +58,7 @@ func (f *familyMaps) apply(u update) (changed []proxy.ServicePortName) {
 		}
 		delete(f.sources, u.name)
 	}
-	if u.service == nil || proxyutil.ShouldSkipService(u.service) || proxyutil.GetClusterIPByFamily(f.family, u.service) == "" {
+	if u.service == nil || !isProxied(u.service, f.family) {
 		return changed
 	}
 

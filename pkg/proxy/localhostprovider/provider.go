@@ -95,6 +95,24 @@ func (p *Provider) Synced() <-chan struct{} {
 	return p.synced
 }
 
+// TCPNodePorts returns those of one family. They are at least as recent as the rules backend's view.
+func (p *Provider) TCPNodePorts(family v1.IPFamily) []uint16 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var ports []uint16
+	for _, service := range p.index.services {
+		if !isProxied(service, family) {
+			continue
+		}
+		for _, port := range service.Spec.Ports {
+			if port.NodePort != 0 && port.Protocol == v1.ProtocolTCP {
+				ports = append(ports, uint16(port.NodePort))
+			}
+		}
+	}
+	return ports
+}
+
 func (p *Provider) syncReconcilers() bool {
 	p.mu.Lock()
 	if !p.servicesListed || !p.slicesListed {

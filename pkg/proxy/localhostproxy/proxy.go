@@ -36,6 +36,9 @@ type Config struct {
 	// BindGrace is how long a port may fail to bind before that is reported.
 	// Zero means 3 seconds.
 	BindGrace time.Duration
+	// HandshakeMark, unless zero, is the packet mark of the ports' SYN-ACKs, by which a rule
+	// can tell them from another program's. It takes CAP_NET_ADMIN.
+	HandshakeMark uint32
 
 	// replacesKernelUDP is set where the kernel would serve UDP on Addresses if
 	// this Proxy were not in use.

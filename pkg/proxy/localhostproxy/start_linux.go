@@ -7,7 +7,11 @@ import (
 )
 
 func (p *Proxy) startDataPath() error {
-	_, err := p.startTable(ports.DefaultOptions(streamMemory))
+	options := ports.DefaultOptions(streamMemory)
+	if p.config.HandshakeMark != 0 {
+		options.Filter = handshakeMarker{mark: p.config.HandshakeMark}
+	}
+	_, err := p.startTable(options)
 	return err
 }
 

@@ -1,0 +1,81 @@
+//go:build linux
+
+package e2e
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"time"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+	"golang.org/x/sys/unix"
+
+	"github.com/localhostproxy/localhostproxy/test/cluster"
+)
+
+var _ = describeModes("another user's program at a NodePort", []string{iptables}, func(mode string) {
+	It("gets no client, whether kube-proxy is down or up", func(ctx context.Context) {
+		f := newFixture(ctx, mode, cluster.DualStack)
+		pod := f.addBackend(ctx, f.remote)
+		below, s, between := uniqueNodePort(), f.addServiceFor(ctx, pod), uniqueNodePort()
+		f.addServiceFor(ctx, pod)
+		f.startProxy(ctx)
+		f.expectAnswer(ctx, "tcp", pod, f.comparableAddrs(s)...)
+		f.proxy.Kill()
+
+		addrs := append(f.comparableAddrs(s), s.at(netip.MustParseAddr("127.0.1.1")))
+		var squatters []*countingListener
+		for _, addr := range addrs {
+			squatter := &countingListener{Listener: f.listenAsAnotherUser(addr)}
+			go greetConnections(squatter, "another program\n")
+			squatters = append(squatters, squatter)
+		}
+		expectNoClient := func() {
+			GinkgoHelper()
+			for i, addr := range addrs {
+				brief, cancel := context.WithTimeout(ctx, 500*time.Millisecond)
+				answer, _ := ask(brief, f.local.Host, "tcp", addr)
+				cancel()
+				Expect(answer).To(BeElementOf("", pod.Name), "at %s", addr)
+				Expect(squatters[i].count.Load()).To(BeZero(), "at %s", addr)
+			}
+		}
+		expectNoClient()
+		f.startProxy(ctx)
+		expectNoClient()
+
+		By("leaving other ports alone")
+		for _, number := range []int32{below, between} {
+			addr := netip.AddrPortFrom(loopback4, uint16(number))
+			go greetConnections(f.listenAsAnotherUser(addr), "another program\n")
+			Expect(ask(ctx, f.local.Host, "tcp", addr)).To(Equal("another program"))
+		}
+
+		for _, squatter := range squatters {
+			Expect(squatter.Close()).To(Succeed())
+		}
+		f.expectAnswer(ctx, "tcp", pod, f.comparableAddrs(s)...)
+
+		By("giving the port up with its Service")
+		s.delete(ctx)
+		f.expectReleased(ctx, s.addr())
+		go greetConnections(f.listenAsAnotherUser(s.addr()), "another program\n")
+		Eventually(f.retrying(ctx, "tcp", s.addr())).Should(Equal("another program"))
+	})
+})
+
+// listenAsAnotherUser listens on the local node, until after the spec.
+func (f *fixture) listenAsAnotherUser(addr netip.AddrPort) (listener net.Listener) {
+	GinkgoHelper()
+	const nobody = 65534
+	Expect(f.local.Do(func() (err error) {
+		// A socket belongs to the user that its thread has for files.
+		previous, setErr := unix.SetfsuidRetUid(nobody)
+		listener, err = net.Listen("tcp", addr.String())
+		return errors.Join(setErr, err, unix.Setfsuid(previous))
+	})).To(Succeed())
+	return closeLater(listener)
+}
