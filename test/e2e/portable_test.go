@@ -30,7 +30,7 @@ func portableSpecs(stack cluster.Stack) []func(*fixture) {
 		return []func(*fixture){reachSpecs}
 	}
 	return []func(*fixture){reachSpecs, poolSpecs, serviceSpecs, udpSpecs, outlivingSpecs, topologySpecs, affinitySpecs, unlessEmulated(
-		failoverSpecs, endingSpecs, fidelitySpecs, ownershipSpecs, reportingSpecs,
+		failoverSpecs, truthSpecs, endingSpecs, fidelitySpecs, ownershipSpecs, reportingSpecs,
 	)}
 }
 

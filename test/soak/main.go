@@ -1,5 +1,6 @@
 // Command soak sends verified traffic through our kube-proxy or the add-on while endpoints,
-// Services and the API server come and go, and other Services misbehave. Run it with "make soak".
+// Services and the API server come and go, pods die and return, and other Services misbehave.
+// Run it with "make soak".
 //
 // It fails if a byte is wrong, if a stream ends untruthfully or for no reason,
 // if the proxy leaks, or if too little happened to tell. The seed fixes each
@@ -40,6 +41,7 @@ type soak struct {
 	// killEdges grows as a kill begins and as it ends, and so is odd during one.
 	killEdges     atomic.Int64
 	apiServerDown atomic.Bool
+	mortal        *mortalServer
 
 	// The fields below belong to the goroutine that disrupts.
 	random    *rand.Rand
@@ -87,20 +89,27 @@ func (s *soak) run(ctx context.Context, duration time.Duration, kubeProxy cluste
 		return err
 	}
 
+	// Silent endpoints are probed for as long as they are listed, which would blur the two readings of usage.
+	if err := s.writeFixedSlice(ctx, silent, silentAddresses()...); err != nil {
+		return err
+	}
 	start := time.Now()
 	traffic, stop := context.WithCancel(ctx)
 	var clients sync.WaitGroup
 	s.startClients(traffic, &clients)
 	s.startNeighbours(traffic, &clients)
+	var mortalErr error
+	clients.Go(func() { mortalErr = s.dieAndReturn(traffic) })
 	disrupted := s.disrupt(ctx, start.Add(duration))
 	stop()
 	clients.Wait()
+	unlisted := s.writeFixedSlice(ctx, silent)
 	fmt.Printf("Traffic ran for %s\n", time.Since(start).Round(time.Second))
 
 	after, leaked := s.awaitRest(ctx, before)
 	s.tally.print()
 	printUsage(before, after)
-	return errors.Join(disrupted, s.tally.verdict(), leaked)
+	return errors.Join(disrupted, mortalErr, unlisted, s.tally.verdict(), leaked)
 }
 
 func (s *soak) setUp(ctx context.Context, kubeProxy cluster.KubeProxy) (err error) {
@@ -127,7 +136,10 @@ func (s *soak) setUp(ctx context.Context, kubeProxy cluster.KubeProxy) (err erro
 			return err
 		}
 	}
-	if err := errors.Join(s.createService(ctx, steady), s.createService(ctx, recreated), s.writeSlices(ctx, nil), s.setUpNeighbours(ctx, far)); err != nil {
+	if err := errors.Join(s.createService(ctx, steady), s.createService(ctx, recreated), s.writeSlices(ctx, nil)); err != nil {
+		return err
+	}
+	if err := errors.Join(s.setUpNeighbours(ctx, far), s.setUpMortal(ctx, far)); err != nil {
 		return err
 	}
 	if s.addon {

@@ -24,6 +24,8 @@ const (
 	// hoardedStreams are stalled at a time.
 	hoardedStreams = 8
 	lateReply      = 700 * time.Millisecond
+	// nowhere is routed to a host that drops its packets.
+	nowhere = "198.18.0.0/24"
 )
 
 // The bad neighbours are served over IPv4.
@@ -39,7 +41,6 @@ func (svc service) overIPv4() string {
 }
 
 func (s *soak) setUpNeighbours(ctx context.Context, far *cluster.Node) error {
-	const nowhere = "198.18.0.0/24"
 	pod, err := far.AddPod(ctx, cluster.PodConfig{Name: "greedy"})
 	if err != nil {
 		return err
@@ -53,14 +54,17 @@ func (s *soak) setUpNeighbours(ctx context.Context, far *cluster.Node) error {
 	go serveGreedily(listener)
 	go echoLate(packets)
 
-	var unreachable []string
-	for addr := netip.MustParsePrefix(nowhere).Addr().Next(); len(unreachable) < 50; addr = addr.Next() {
-		unreachable = append(unreachable, addr.String())
-	}
 	_, dropErr := sink.Run(ctx, "ip", "route", "add", "blackhole", nowhere)
 	_, routeErr := s.node.Run(ctx, "ip", "route", "add", nowhere, "via", sink.IPv4().String())
 	return errors.Join(dropErr, routeErr, s.createService(ctx, silent), s.createService(ctx, greedy),
-		s.writeFixedSlice(ctx, silent, unreachable...), s.writeFixedSlice(ctx, greedy, pod.IPv4().String()))
+		s.writeFixedSlice(ctx, greedy, pod.IPv4().String()))
+}
+
+func silentAddresses() (addresses []string) {
+	for addr := netip.MustParsePrefix(nowhere).Addr().Next(); len(addresses) < 50; addr = addr.Next() {
+		addresses = append(addresses, addr.String())
+	}
+	return addresses
 }
 
 func serveGreedily(listener net.Listener) {
@@ -107,8 +111,16 @@ func (s *soak) startNeighbours(ctx context.Context, clients *sync.WaitGroup) {
 // waitInVain gives up on the silent Service after two seconds. By then it has more
 // clients waiting than fit in its share.
 func (s *soak) waitInVain(ctx context.Context) {
-	// A dial that is cancelled may end in a FIN, after which the proxy must go on waiting.
-	conn, err := s.node.Dial(context.WithoutCancel(ctx), "tcp", silent.overIPv4())
+	// With the highest TTL it gets past a port that holds SYNs back, like the clients of an outage's first second.
+	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
+		return raw.Control(func(fd uintptr) { _ = syscall.SetsockoptInt(int(fd), syscall.IPPROTO_IP, syscall.IP_TTL, 255) })
+	}}
+	var conn net.Conn
+	err := s.node.Do(func() (err error) {
+		// A dial that is cancelled may end in a FIN, after which the proxy must go on waiting.
+		conn, err = dialer.DialContext(context.WithoutCancel(ctx), "tcp", silent.overIPv4())
+		return err
+	})
 	if err == nil {
 		defer reset(conn.(*net.TCPConn))
 		_ = conn.SetDeadline(time.Now().Add(2 * time.Second))

@@ -37,6 +37,10 @@ const (
 	hoarded             event = "downloads left unread"
 	closedFirst         event = "short connections closed by their client"
 	lateReplyLost       event = "late replies lost in a flood of UDP clients"
+	returnsFromStop     event = "times that a Service's only pod stopped and returned"
+	returnsFromSilence  event = "times that it fell silent and returned"
+	misled              event = "clients not refused while that pod was known to have stopped"
+	failedAfterRecovery event = "clients that failed though it had been back for two seconds"
 	corrupted           event = "corrupted streams and datagrams"
 	cutCleanly          event = "cut streams that ended cleanly"
 	cutWithoutReason    event = "streams cut for no reason"
@@ -60,6 +64,8 @@ var lines = []struct {
 	{event: udpSockets}, {event: answeredIPv4, least: 50}, {event: answeredIPv6, least: 50}, {event: unanswered},
 	{event: flaps, least: 1}, {event: kills, least: 1}, {event: recreations, least: 1}, {event: outages, least: 1},
 	{event: rollouts}, {event: leftInQueue, least: 1}, {event: hoarded, least: hoardedStreams}, {event: closedFirst, least: 100}, {event: lateReplyLost, least: 1},
+	{event: returnsFromStop, least: 1}, {event: returnsFromSilence, least: 1},
+	{event: misled, fault: true}, {event: failedAfterRecovery, fault: true},
 	{event: corrupted, fault: true}, {event: cutCleanly, fault: true}, {event: cutWithoutReason, fault: true},
 	{event: failedWithoutReason, fault: true}, {event: wronglyRefused, fault: true}, {event: hung, fault: true}, {event: sourceChanged, fault: true},
 	{event: resetWhileWaiting, fault: true},

@@ -7,6 +7,8 @@
 //   - It holds one socket per NodePort, protocol and configured address, and
 //     never a wildcard socket. A port without endpoints refuses clients but
 //     stays bound. A port that another program holds is retried.
+//   - A TCP port refuses while all its endpoints refuse, and holds SYNs back while they
+//     are silent. It learns that from dials, and from probes that complete no handshake.
 //   - A client is connected as long as one endpoint works. Endpoints that refuse
 //     are skipped, silent ones get a parallel dial, and no client byte is sent
 //     before one has won. A burst waits in the port's accept queue.

@@ -1,0 +1,162 @@
+//go:build linux
+
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+	"github.com/onsi/gomega/types"
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/localhostproxy/localhostproxy/test/cluster"
+)
+
+// recoveryTime is how soon a port must accept again, with few others failing.
+var recoveryTime = slowness * 2 * time.Second
+
+// connecting returns a function, for Eventually, with a client that writes, closes and never reads.
+func (f *fixture) connecting(ctx context.Context, addr netip.AddrPort, timeout time.Duration) func() error {
+	return func() error {
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		conn, err := f.local.Dial(ctx, "tcp", addr.String())
+		if err != nil {
+			return err
+		}
+		// A reset may come at any moment from here on, unknown to such a client.
+		_, _ = io.WriteString(conn, "a line for the log\n")
+		return conn.Close()
+	}
+}
+
+func timeOut() types.GomegaMatcher { return MatchError(os.IsTimeout, "IsTimeout") }
+
+// truthSpecs are about what connect tells a client, whose kernel has been answered by the node's own.
+func truthSpecs(f *fixture) {
+	It("lets a client's connect time out while the only pod is silent, and serves it once that answers", func(ctx context.Context) {
+		pod := f.addPod(ctx, f.remote)
+		listener := pod.listen()
+		go greetConnections(listener, pod.Name+"\n")
+		s := f.addServiceFor(ctx, pod)
+		f.expectAnswer(ctx, "tcp", pod, s.addr())
+
+		unmute := mute(listener)
+		impatient := f.connecting(ctx, s.addr(), 200*time.Millisecond)
+		Eventually(impatient).WithTimeout(attemptTimeout()).Should(timeOut())
+		Consistently(impatient, time.Second).Should(timeOut())
+		time.AfterFunc(100*time.Millisecond, unmute)
+		Expect(greetingWithin(*patience, f, s)).To(Equal(pod.Name))
+	})
+
+	It("lets a client of localhost fall back from ::1 where the pod listens on IPv4 only", func(ctx context.Context) {
+		pod := f.addPod(ctx, f.remote)
+		go greetConnections(closeLater(must(pod.Listen("tcp4", fmt.Sprint(":", backendPort)))), pod.Name+"\n")
+		s := f.addServiceFor(ctx, pod)
+		f.expectAnswer(ctx, "tcp", pod, s.at(loopback4))
+		// No client has come to ::1 before this one.
+		time.Sleep(recoveryTime / 2)
+		Expect(f.connecting(ctx, s.at(loopback6), attemptTimeout())()).To(beRefused())
+	})
+
+	It("fails the connect of all but the first client once the only pod's server has stopped, and serves when it is back", func(ctx context.Context) {
+		pod := f.addPod(ctx, f.remote)
+		listener := pod.listen()
+		go greetConnections(listener, pod.Name+"\n")
+		s := f.addServiceFor(ctx, pod)
+		f.expectAnswer(ctx, "tcp", pod, s.addr())
+
+		Expect(listener.Close()).To(Succeed())
+		Expect(f.failing(ctx, "tcp", s.addr())()).To(Or(beRefused(), beReset()))
+		for client := range 9 {
+			Expect(f.connecting(ctx, s.addr(), attemptTimeout())()).To(beRefused(), "client %d", client+2)
+			time.Sleep(200 * time.Millisecond)
+		}
+		go greetConnections(pod.listen(), pod.Name+"\n")
+		time.Sleep(recoveryTime)
+		Expect(f.answers(ctx, "tcp", s.addr(), 10)).To(HaveEach(pod.Name))
+	})
+}
+
+// addManyPorts makes Services with so many NodePorts in all, from 30000 up, that lead to one pod.
+func (f *fixture) addManyPorts(ctx context.Context, pod *backend, count int) (numbers []int32) {
+	GinkgoHelper()
+	for number := range int32(count) {
+		numbers = append(numbers, 30000+number)
+	}
+	for some := range slices.Chunk(numbers, 100) {
+		f.addServiceFor(ctx, pod, func(s *v1.Service) {
+			like := s.Spec.Ports[0]
+			s.Spec.Ports = nil
+			for _, number := range some {
+				like.Name, like.Port, like.NodePort = fmt.Sprint("port-", number), number, number
+				s.Spec.Ports = append(s.Spec.Ports, like)
+			}
+		})
+	}
+	return numbers
+}
+
+var _ = describeModes("add-on's ports of dead Services", []string{nftables}, func(mode string) {
+	It("cost under a twentieth of a core where there are 2,768 in both families, and all recover", func(ctx context.Context) {
+		const ports, probesPerSecond = 2768, 200
+		round := 2 * ports * time.Second / probesPerSecond
+		f := newFixture(ctx, mode, cluster.DualStack)
+		pod := f.addPod(ctx, f.remote)
+		numbers := f.addManyPorts(ctx, pod, ports)
+		addon := f.addonStart(ctx)
+
+		By("having a client try each, which is quicker than the probes")
+		for _, number := range numbers {
+			for _, loopback := range f.loopbacks() {
+				Expect(f.failing(ctx, "tcp", netip.AddrPortFrom(loopback, uint16(number)))()).To(Or(beRefused(), beReset()))
+			}
+		}
+		failing := f.metric(ctx, "unserved_ports", "reason=endpoints_failing")
+		Eventually(failing).Should(BeEquivalentTo(2 * ports))
+
+		const spell = 5 * time.Second
+		Eventually(func() time.Duration {
+			before := cpuTime(addon.Process)
+			time.Sleep(spell)
+			used := cpuTime(addon.Process) - before
+			AddReportEntry("share of a core", float64(used)/float64(spell))
+			return used
+		}).Should(BeNumerically("<", spell/20))
+
+		accepted := &countingListener{Listener: pod.listen()}
+		go greetConnections(accepted, pod.Name+"\n")
+		Eventually(failing, round+*patience, time.Second).Should(BeZero())
+		Expect(accepted.count.Load()).To(BeZero(), "connections that probes have made")
+	})
+
+	It("go on refusing and holding through a rollout, and none is deaf after a rollback", func(ctx context.Context) {
+		f := newFixture(ctx, mode, cluster.DualStack)
+		stopped, silent := f.addPod(ctx, f.remote), f.addPod(ctx, f.remote)
+		listener := silent.listen()
+		go greetConnections(listener, silent.Name+"\n")
+		unmute := mute(listener)
+		refusing, holding := f.addServiceFor(ctx, stopped), f.addServiceFor(ctx, silent)
+		addon := f.addonStart(ctx)
+		Eventually(f.metric(ctx, "unserved_ports", "reason=endpoints_failing")).Should(BeEquivalentTo(4))
+
+		addon = addon.handOverTo(ctx, f.addonStart(ctx))
+		for i := range f.loopbacks() {
+			Expect(f.connecting(ctx, holding.addrs()[i], 200*time.Millisecond)()).To(timeOut())
+			Expect(f.connecting(ctx, refusing.addrs()[i], attemptTimeout())()).To(beRefused())
+		}
+
+		addon.handOverTo(ctx, f.addonStartProgram(ctx, addonReleased))
+		unmute()
+		go greetConnections(stopped.listen(), stopped.Name+"\n")
+		f.expectAnswer(ctx, "tcp", silent, holding.addrs()...)
+		f.expectAnswer(ctx, "tcp", stopped, refusing.addrs()...)
+	})
+}, own)
