@@ -84,6 +84,17 @@ var _ = describeModes("the gate's life", allModes, func(mode string) {
 		}
 	})
 
+	if mode == ipvs {
+		It("serves behind the rule against other programs that iptables mode has left", func(ctx context.Context) {
+			for _, f.mode = range []string{iptables, ipvs} {
+				f.startProxy(ctx)
+				f.expectServedByUs(ctx, s, pod)
+				Expect(f.local.Rules(ctx)).To(ContainSubstring("only kube-proxy may answer"))
+				f.stopProxy(ctx)
+			}
+		})
+	}
+
 	// The first spec starts over Kubernetes' code in the same mode, too.
 	for name, stock := range map[string]cluster.KubeProxy{
 		"iptables mode":      {Mode: iptables},
