@@ -58,6 +58,11 @@ func (d dualStack) SetIntercepted(sockets []localhostproxy.Socket) {
 	d.ipv6.SetIntercepted(sockets)
 }
 
+func (d dualStack) SetFixesForHeld(fixes map[localhostproxy.Socket]string) {
+	d.ipv4.SetFixesForHeld(fixes)
+	d.ipv6.SetFixesForHeld(fixes)
+}
+
 func (d dualStack) Check(ctx context.Context, port localhostproxy.Socket) localhostproxy.Arrival {
 	return d.of(port).Check(ctx, port)
 }

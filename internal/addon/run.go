@@ -125,6 +125,9 @@ func (a *addon) assemble(ctx context.Context, recorder events.EventRecorder) err
 		Ports: func() []localhostproxy.Port {
 			return slices.DeleteFunc(a.proxies.Ports(), func(port localhostproxy.Port) bool { return !takesClients(port) })
 		},
+		Unbound: func() []localhostproxy.Port {
+			return slices.DeleteFunc(a.proxies.Ports(), func(port localhostproxy.Port) bool { return port.State != localhostproxy.BindFailed })
+		},
 	})
 	if a.secret.Name != "" {
 		a.peer = handover.New(a.logger, handover.Config{

@@ -21,8 +21,10 @@ type suspect struct {
 var (
 	iptablesMode = suspect{"kube-proxy in iptables mode, whose rules take 127.0.0.0/8 by default",
 		"set iptables.localhostNodePorts: false in kube-proxy's config file (or --iptables-localhost-nodeports=false if it has none)"}
-	alphaGate = suspect{"kube-proxy in nftables mode with the feature gate KubeProxyNFTablesLocalhostNodePorts",
+	alphaGate = suspect{"kube-proxy 1.37 in nftables mode with the feature gate KubeProxyNFTablesLocalhostNodePorts",
 		"turn that gate off, or for TCP use the add-on's --kernel-redirect"}
+	loopbackListed = suspect{"kube-proxy 1.38 or later in nftables mode, whose nodePortAddresses names loopback",
+		"take loopback out of nodePortAddresses in kube-proxy's config file (or out of --nodeport-addresses if it has none)"}
 	localPolicy = suspect{"kube-proxy in iptables mode, for a Service with externalTrafficPolicy: Local and no endpoint on this node",
 		"set that policy to Cluster"}
 	firewall = suspect{"a firewall rule", "accept the port on loopback (nft list ruleset and iptables-save show the rules)"}
@@ -37,6 +39,7 @@ func suspects(arrival localhostproxy.Arrival, port localhostproxy.Port, n node) 
 	unclear := port.Protocol == v1.ProtocolUDP || addr.Is6()
 	mayBeTranslated := addr.Is4() && addr.IsLoopback() && n.routeLocalnet
 	mayBeRejected := addr.IsLoopback() && (arrival == localhostproxy.Refused || unclear)
+	mayBeRejectedAsUDP := addr.IsLoopback() && port.Protocol == v1.ProtocolUDP
 	mayBeDroppedByPolicy := port.NoLocalEndpoint && arrival == localhostproxy.Vanished
 
 	switch {
@@ -47,8 +50,10 @@ func suspects(arrival localhostproxy.Arrival, port localhostproxy.Port, n node) 
 		return []suspect{iptablesMode}
 	case arrival == localhostproxy.AnsweredElsewhere:
 		return []suspect{natRule}
-	case n.rejectsLoopback && mayBeRejected:
+	case n.feature == featureAlpha && (mayBeRejectedAsUDP || mayBeRejected && !n.relaysInFamilyOf(addr)):
 		return []suspect{alphaGate}
+	case n.feature == featureBeta && mayBeRejectedAsUDP && n.relaysInFamilyOf(addr):
+		return []suspect{loopbackListed}
 	case n.mode == kubeproxyconfig.ProxyModeIPTables && mayBeDroppedByPolicy:
 		return []suspect{localPolicy}
 	}
@@ -61,6 +66,7 @@ func suspects(arrival localhostproxy.Arrival, port localhostproxy.Port, n node) 
 	}
 	add(iptablesMode, n.mode == "" && mayBeTranslated)
 	add(localPolicy, n.mode == "" && mayBeDroppedByPolicy)
+	add(loopbackListed, n.mode == "" && mayBeRejectedAsUDP)
 	add(alphaGate, n.mode == "" && mayBeRejected && arrival == localhostproxy.Refused)
 	add(firewall, true)
 	add(alphaGate, n.mode == "" && mayBeRejected && arrival == localhostproxy.Vanished)

@@ -5,10 +5,17 @@ import (
 	"slices"
 	"testing"
 
+	v1 "k8s.io/api/core/v1"
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
+
+func nftablesWith(f feature, list ...string) node {
+	var n node
+	n.note(settings{Mode: kubeproxyconfig.ProxyModeNFTables, NodePortAddresses: list, feature: f})
+	return n
+}
 
 func TestSuspectsAreOnlyThoseThatFit(t *testing.T) {
 	const (
@@ -28,9 +35,13 @@ func TestSuspectsAreOnlyThoseThatFit(t *testing.T) {
 		byDefault   = with(settings{Mode: kubeproxyconfig.ProxyModeIPTables})
 		primaryOnly = with(settings{Mode: kubeproxyconfig.ProxyModeIPTables, NodePortAddresses: []string{"192.0.2.0/24"}})
 		nftables    = with(settings{Mode: kubeproxyconfig.ProxyModeNFTables})
-		gated       = with(settings{Mode: kubeproxyconfig.ProxyModeNFTables, FeatureGates: map[string]bool{"KubeProxyNFTablesLocalhostNodePorts": true}})
+		gated       = nftablesWith(featureAlpha, "primary")
+		gatedList   = nftablesWith(featureAlpha, "primary", "localhost")
+		beta        = nftablesWith(featureBeta, "primary")
+		betaList    = nftablesWith(featureBeta, "primary", "127.0.0.1/32")
 
 		tcp6      = portAt(netip.MustParseAddrPort("[::1]:30000"))
+		udp6      = localhostproxy.Port{Socket: localhostproxy.Socket{Address: tcp6.Address, Protocol: v1.ProtocolUDP}}
 		published = portAt(netip.MustParseAddrPort("192.0.2.1:30000"))
 		local     = localhostproxy.Port{Socket: tcp4.Socket, NoLocalEndpoint: true}
 	)
@@ -52,6 +63,13 @@ func TestSuspectsAreOnlyThoseThatFit(t *testing.T) {
 		"the gate, and a lost refusal":          {gated, udp4, vanished, []suspect{alphaGate}},
 		"the gate, and a lost refusal of a SYN": {gated, tcp6, vanished, []suspect{alphaGate}},
 		"the gate, which drops no SYN":          {gated, tcp4, vanished, []suspect{firewall}},
+		"the gate and the list, over UDP":       {gatedList, udp4, refused, []suspect{alphaGate}},
+		"the gate and the list, over TCP":       {gatedList, tcp4, refused, []suspect{firewall}},
+		"1.38 by default":                       {beta, udp4, refused, []suspect{firewall}},
+		"1.38 and the list, over UDP":           {betaList, udp4, vanished, []suspect{loopbackListed}},
+		"1.38 and the list, over TCP":           {betaList, tcp4, refused, []suspect{firewall}},
+		"1.38 and the other family's list":      {betaList, udp6, refused, []suspect{firewall}},
+		"no settings, and a refusal over UDP":   {node{}, udp4, refused, []suspect{loopbackListed, alphaGate, firewall}},
 		"a refusal without the gate":            {nftables, tcp4, refused, []suspect{firewall}},
 		"a published port that is taken":        {byDefault, published, taken, []suspect{natRule}},
 		"a published port that refuses":         {gated, published, refused, []suspect{firewall, natRule}},

@@ -35,6 +35,7 @@ const (
 type Proxy interface {
 	Check(context.Context, localhostproxy.Socket) localhostproxy.Arrival
 	SetIntercepted([]localhostproxy.Socket)
+	SetFixesForHeld(map[localhostproxy.Socket]string)
 }
 
 // Redirect is the kernel redirect. It checks the way of its own clients, and gives a
@@ -50,7 +51,9 @@ type Config struct {
 	// Redirect is nil if it is off.
 	Redirect Redirect
 	// Ports returns those whose clients should arrive now.
-	Ports    func() []localhostproxy.Port
+	Ports func() []localhostproxy.Port
+	// Unbound returns those that cannot be bound.
+	Unbound  func() []localhostproxy.Port
 	NodeName string
 	Recorder events.EventRecorder
 }
@@ -130,6 +133,7 @@ func (c *Checker) round(ctx context.Context) {
 	}
 	// kube-proxy is asked only in a round that has a failure to explain.
 	thisNode := sync.OnceValue(func() node { return c.inspectNode(ctx) })
+	c.config.Proxy.SetFixesForHeld(fixesForHeld(c.config.Unbound(), thisNode))
 	arrivals := c.checkAll(ctx, sample, thisNode)
 	if ctx.Err() == nil {
 		c.note(sample, arrivals, thisNode)

@@ -51,6 +51,7 @@ type fixture struct {
 	*Checker
 	t        *testing.T
 	ports    []localhostproxy.Port
+	unbound  []localhostproxy.Port
 	node     node
 	clock    *clocktesting.FakePassiveClock
 	recorder *events.FakeRecorder
@@ -59,6 +60,7 @@ type fixture struct {
 	arrivals    map[v1.Protocol]localhostproxy.Arrival
 	checks      map[v1.Protocol]int
 	intercepted []localhostproxy.Socket
+	fixes       map[localhostproxy.Socket]string
 }
 
 func (f *fixture) Check(_ context.Context, port localhostproxy.Socket) localhostproxy.Arrival {
@@ -70,6 +72,8 @@ func (f *fixture) Check(_ context.Context, port localhostproxy.Socket) localhost
 
 func (f *fixture) SetIntercepted(sockets []localhostproxy.Socket) { f.intercepted = sockets }
 
+func (f *fixture) SetFixesForHeld(fixes map[localhostproxy.Socket]string) { f.fixes = fixes }
+
 func start(t *testing.T, ports ...localhostproxy.Port) *fixture {
 	f := &fixture{
 		t:        t,
@@ -80,7 +84,12 @@ func start(t *testing.T, ports ...localhostproxy.Port) *fixture {
 		checks:   map[v1.Protocol]int{},
 	}
 	logger, _ := ktesting.NewTestContext(t)
-	f.Checker = New(logger, Config{Proxy: f, Recorder: f.recorder, Ports: func() []localhostproxy.Port { return slices.Clone(f.ports) }})
+	f.Checker = New(logger, Config{
+		Proxy:    f,
+		Recorder: f.recorder,
+		Ports:    func() []localhostproxy.Port { return slices.Clone(f.ports) },
+		Unbound:  func() []localhostproxy.Port { return f.unbound },
+	})
 	f.Checker.clock = f.clock
 	f.inspectNode = func(context.Context) node { return f.node }
 	return f

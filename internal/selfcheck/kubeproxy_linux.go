@@ -2,25 +2,20 @@ package selfcheck
 
 import (
 	"context"
-	"encoding/json"
-	"io"
-	"net/http"
-	"time"
+	"net/netip"
+	"slices"
 
 	v1 "k8s.io/api/core/v1"
 	utilsysctl "k8s.io/component-helpers/node/util/sysctl"
 	"k8s.io/klog/v2"
-	"k8s.io/kubernetes/pkg/features"
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
 
-const (
-	// configURL is where kube-proxy shows its settings, unless its metrics are at another address.
-	configURL     = "http://127.0.0.1:10249/configz"
-	configTimeout = 2 * time.Second
-	maxConfigSize = 1 << 20
+var (
+	localhost4 = netip.MustParseAddr("127.0.0.1")
+	localhost6 = netip.IPv6Loopback()
 )
 
 // node is what is known of the rules on this one.
@@ -31,23 +26,16 @@ type node struct {
 	mode kubeproxyconfig.ProxyMode
 	// takesLoopback is set if iptables mode's settings have it translate 127.0.0.0/8.
 	takesLoopback bool
-	// rejectsLoopback is set if nftables mode has its own feature for localhost on.
-	rejectsLoopback bool
-}
-
-// settings is the part of kube-proxy's configuration that bears on loopback.
-type settings struct {
-	Mode              kubeproxyconfig.ProxyMode
-	FeatureGates      map[string]bool
-	NodePortAddresses []string
-	IPTables          struct{ LocalhostNodePorts *bool }
+	feature       feature
+	// relays4 and relays6 are set where that feature listens on TCP NodePorts, and rejects UDP.
+	relays4, relays6 bool
 }
 
 // inspectNode makes do without whatever it cannot read.
 func inspectNode(ctx context.Context) node {
 	value, _ := utilsysctl.New().GetSysctl("net/ipv4/conf/all/route_localnet")
 	n := node{routeLocalnet: value == 1}
-	if s, err := askKubeProxy(ctx); err == nil {
+	if s, err := askKubeProxy(ctx, kubeProxyURL); err == nil {
 		n.note(s)
 	}
 	return n
@@ -63,29 +51,30 @@ func (n *node) note(s settings) {
 		selected, _ := localhostproxy.ConfigFor(klog.Logger{}, config, v1.IPv4Protocol)
 		n.takesLoopback = len(selected.Addresses) > 0
 	case kubeproxyconfig.ProxyModeNFTables:
-		n.rejectsLoopback = s.FeatureGates[string(features.KubeProxyNFTablesLocalhostNodePorts)]
+		n.feature = s.feature
+		n.relays4, n.relays6 = s.relaysAt(localhost4), s.relaysAt(localhost6)
 	}
 }
 
-func askKubeProxy(ctx context.Context) (settings, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, configURL, nil)
-	if err != nil {
-		return settings{}, err
+func (n node) relaysInFamilyOf(addr netip.Addr) bool {
+	if addr.Is4() {
+		return n.relays4
 	}
-	client := http.Client{
-		Timeout:   configTimeout,
-		Transport: &http.Transport{DisableKeepAlives: true},
-		// Any program may hold that port.
-		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-	}
-	response, err := client.Do(request)
-	if err != nil {
-		return settings{}, err
-	}
-	defer func() { _ = response.Body.Close() }()
-	var page struct {
-		Settings settings `json:"kubeproxy.config.k8s.io"`
-	}
-	err = json.NewDecoder(io.LimitReader(response.Body, maxConfigSize)).Decode(&page)
-	return page.Settings, err
+	return n.relays6
+}
+
+// relaysAt follows Kubernetes' ContainsExplicitLoopback, which changed with the beta.
+// In neither version does an entry for every address count.
+func (s settings) relaysAt(localhost netip.Addr) bool {
+	return s.feature != featureOff && slices.ContainsFunc(s.NodePortAddresses, func(entry string) bool {
+		prefix, err := netip.ParsePrefix(entry)
+		switch {
+		case err != nil:
+			return entry == kubeproxyconfig.NodePortAddressesLocalhost
+		case s.feature == featureAlpha:
+			return prefix.Masked().Addr().IsLoopback() && prefix.Addr().Is4() == localhost.Is4()
+		default:
+			return prefix.Bits() > 0 && prefix.Contains(localhost)
+		}
+	})
 }

@@ -31,6 +31,8 @@ type Port struct {
 	// UID is the Service's, if its ServicePort has a method UID.
 	UID   types.UID
 	State PortState
+	// Published is false for a NodePort.
+	Published bool
 	// Endpoints counts those that new clients may reach.
 	Endpoints int
 	// Cause and Fix are sentences for an operator, and empty if the port has no fault.

@@ -1,9 +1,12 @@
 package localhostproxy
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/kubernetes/pkg/proxy"
 
@@ -20,7 +23,8 @@ func (a *Addon) diagnose(t *target, port ports.Port, rejection error) (state Por
 	case !a.config.serves(t.name.Protocol):
 		return ProtocolDisabled, "UDP is off.", "Enable the feature gate LocalhostNodePortUDPProxy."
 	case port.State == ports.Unbound:
-		return BindFailed, fmt.Sprintf("The port cannot be bound: %v.", port.Cause), fixForBind(port.Socket.Address, port.Cause)
+		fix = cmp.Or(a.fixForHeld(port), fixForBind(port.Socket.Address, port.Cause))
+		return BindFailed, fmt.Sprintf("The port cannot be bound: %v.", port.Cause), fix
 	case !t.HasEndpoints:
 		cause, fix = a.whyNoEndpoints(t)
 		return NoEndpoints, cause, fix
@@ -31,6 +35,19 @@ func (a *Addon) diagnose(t *target, port ports.Port, rejection error) (state Por
 	default:
 		return Serving, "", ""
 	}
+}
+
+// SetFixesForHeld is for a caller that knows which program wants these sockets. While one
+// is in use, its text is the fix in [Addon.Ports], the log and the Events. The map is kept.
+func (a *Addon) SetFixesForHeld(fixes map[Socket]string) {
+	a.fixesForHeld.Store(&fixes)
+}
+
+func (a *Addon) fixForHeld(port ports.Port) string {
+	if !errors.Is(port.Cause, unix.EADDRINUSE) {
+		return ""
+	}
+	return (*a.fixesForHeld.Load())[socketOf(port.Socket)]
 }
 
 func (a *Addon) whyNoEndpoints(t *target) (cause, fix string) {

@@ -3,6 +3,7 @@ package localhostproxy
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 
 	"k8s.io/utils/clock"
 
@@ -19,6 +20,8 @@ type Addon struct {
 	clock     clock.PassiveClock
 	published *publishedPorts
 	filter    *addonFilter
+	// fixesForHeld is never nil. The data path reads it, and so must not wait for a lock.
+	fixesForHeld atomic.Pointer[map[Socket]string]
 	// disputed has inherited ports that are not served yet. The Proxy's syncMu guards it.
 	disputed []snapshot.Port
 }
@@ -40,6 +43,8 @@ func NewAddon(ctx context.Context, config Config, changed func()) (*Addon, error
 func extend(p *Proxy, options ports.Options) (*Addon, error) {
 	a := &Addon{Proxy: p, clock: options.Clock, published: &publishedPorts{targets: targets{}}, filter: newAddonFilter(p)}
 	p.planners = append(p.planners, a.published)
+	a.SetFixesForHeld(nil)
+	p.knownFix = a.fixForHeld
 	options.Filter = a.filter
 	var err error
 	a.table, err = p.startTable(options)

@@ -33,7 +33,8 @@ func (a *Addon) Ports() []Port {
 		if a.matchesClusterIP(t) {
 			port.ClusterIP = netip.AddrPortFrom(addrOf(t.port.ClusterIP()), uint16(t.port.Port()))
 		}
-		port.NoLocalEndpoint = a.published.targets[t.name] != t && lacksLocalEndpoint(t)
+		port.Published = a.published.targets[t.name] == t
+		port.NoLocalEndpoint = !port.Published && lacksLocalEndpoint(t)
 		port.LastDatagram = lastUsed[socket.inner()]
 		rejection := t.Pool.Failure(a.clock.Now(), lastSent[t])
 		port.State, port.Cause, port.Fix = a.diagnose(t, planned[socket.inner()], rejection)

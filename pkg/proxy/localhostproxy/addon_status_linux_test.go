@@ -7,6 +7,8 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
 )
 
 func (f *addonFixture) port(addr netip.AddrPort) Port {
@@ -48,6 +50,20 @@ func TestPortsSayWhatClientsMeetAndWhy(t *testing.T) {
 	}
 	f.run("back", down)
 	eventuallyEqual(t, "the state once an endpoint is back", Serving, func() PortState { return f.port(failing).State })
+}
+
+func TestFixForAHeldPortIsTheCallersInStatusLogAndEvent(t *testing.T) {
+	const fix = "Ask its holder."
+	f := startAddon(t, shortGrace)
+	known, other := f.service(), f.service()
+	f.addon.SetFixesForHeld(map[Socket]string{tcpAt(f.addr(known)): fix})
+	for service, want := range map[*v1.Service]string{known: fix, other: "Stop the program"} {
+		f.listenTCP(f.addr(service))
+		addr := f.set(service)
+		wantMentions(t, nettest.Await(t, "a warning", f.recorder.Events), want)
+		wantMentions(t, f.port(addr).Fix, want)
+		f.wantLogged(1, want)
+	}
 }
 
 func TestOneWayUDPServiceFailsOnlyWhileItsDatagramsAreRejected(t *testing.T) {

@@ -88,6 +88,8 @@ type Proxy struct {
 	shuffle func([]netip.AddrPort)
 	// changed is called after each sync, and each change of a port's state. It must not block.
 	changed func()
+	// knownFix may give a better fix for an unbound port than its error does. It must not block.
+	knownFix func(ports.Port) string
 
 	// syncMu orders syncs, and guards the fields below. Traffic does not wait for it.
 	syncMu sync.Mutex
@@ -133,6 +135,7 @@ func newProxy(ctx context.Context, config Config) (*Proxy, error) {
 		logger:   klog.LoggerWithValues(klog.FromContext(ctx), "ipFamily", config.Family),
 		shuffle:  newShuffle(),
 		changed:  func() {},
+		knownFix: func(ports.Port) string { return "" },
 		planners: []planner{&nodePorts{addresses: config.Addresses, targets: targets{}}},
 	}, nil
 }

@@ -1,6 +1,7 @@
 package localhostproxy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -33,11 +34,12 @@ var outageEffects = map[ports.State]string{
 
 // portReporter turns what happens to ports into metrics, logs and Events.
 type portReporter struct {
-	logger  klog.Logger
-	events  Events
-	family  v1.IPFamily
-	changed func()
-	faults  *faultLog
+	logger   klog.Logger
+	events   Events
+	family   v1.IPFamily
+	changed  func()
+	knownFix func(ports.Port) string
+	faults   *faultLog
 	// reported has the unbound ports that have had an Event of their own.
 	reported map[link.Socket]bool
 }
@@ -48,6 +50,7 @@ func (p *Proxy) newPortReporter(faults *faultLog) *portReporter {
 		events:   Events{Recorder: p.config.Recorder, NodeName: p.config.NodeName, Action: "Bind"},
 		family:   p.config.Family,
 		changed:  p.changed,
+		knownFix: p.knownFix,
 		faults:   faults,
 		reported: map[link.Socket]bool{},
 	}
@@ -98,7 +101,7 @@ func (r *portReporter) Overdue(overdue []ports.Port) {
 	node := r.events.NodeName
 	for _, p := range overdue[:min(len(overdue), MaxPortEvents)] {
 		r.reported[p.Socket] = true
-		service, fix := refTo(p.Service), fixForBind(p.Socket.Address, p.Cause)
+		service, fix := refTo(p.Service), cmp.Or(r.knownFix(p), fixForBind(p.Socket.Address, p.Cause))
 		r.logger.Error(p.Cause, "Cannot serve a port on localhost; still trying", "socket", p.Socket, "service", service, "fix", fix)
 		note := fmt.Sprintf("Service %s is not served at %s on node %s: %v. %s", service, p.Socket, node, p.Cause, fix)
 		r.event(p, v1.EventTypeWarning, reasonPortUnavailable, note)

@@ -1,0 +1,41 @@
+package selfcheck
+
+import (
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+)
+
+func TestFeatureIsReadFromTheMetricsThoughTheConfigurationListsNoGate(t *testing.T) {
+	const (
+		configz = `{"kubeproxy.config.k8s.io": {"mode": "nftables", "nodePortAddresses": ["localhost"]}}`
+		others  = "# TYPE kubernetes_feature_enabled gauge\n" + `kubernetes_feature_enabled{name="AllBeta",stage="BETA"} 1` + "\n"
+		gate    = others + `kubernetes_feature_enabled{name="KubeProxyNFTablesLocalhostNodePorts",`
+	)
+	for name, test := range map[string]struct {
+		metrics string
+		want    feature
+		fails   bool
+	}{
+		"1.36":                 {metrics: others, want: featureOff},
+		"1.37":                 {metrics: gate + `stage="ALPHA"} 0`, want: featureOff},
+		"1.37 with the gate":   {metrics: gate + `stage="ALPHA"} 1`, want: featureAlpha},
+		"1.38":                 {metrics: gate + `stage="BETA"} 1`, want: featureBeta},
+		"1.38 with it off":     {metrics: gate + `stage="BETA"} 0`, want: featureOff},
+		"generally available":  {metrics: gate + `stage=""} 1`, want: featureBeta},
+		"a page of other text": {metrics: "<html>", fails: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			pages := map[string]string{"/configz": configz, "/metrics": test.metrics + "\n"}
+			server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				_, _ = io.WriteString(w, pages[r.URL.Path])
+			}))
+			defer server.Close()
+			got, err := askKubeProxy(t.Context(), server.URL)
+			if got.feature != test.want || (err != nil) != test.fails {
+				t.Errorf("got feature %d and error %v, want %+v", got.feature, err, test)
+			}
+		})
+	}
+}
