@@ -1,12 +1,22 @@
+# "kubectl localhost-nodeport install --archive" runs the archive's program in place of this image.
 image:
   repository: localhost/localhost-nodeport-proxy
-  # Empty means the chart's own version.
+  # Empty means the chart's own version. Put one that looks like a number in quotes.
   tag: ""
+  # Such as sha256:0123... It decides what is pulled, whatever the tag.
+  digest: ""
   # Keep Never for an image named localhost/...: a pull would trust whatever listens on
   # the node's port 80 or 443. For a registry's, use IfNotPresent.
   pullPolicy: Never
-  # Names of Secrets.
+  # Names of Secrets, beside those of imagePullSecrets.
   pullSecrets: []
+# As in a pod's spec, or just the names.
+imagePullSecrets: []
+
+# The namespace, where it is not the release's.
+namespaceOverride: ""
+# Labels for every object, the pods included.
+commonLabels: {}
 
 # The loopback addresses that serve NodePorts: CIDRs, localhost or all.
 nodePortAddresses: [localhost]
@@ -50,12 +60,25 @@ resources:
 
 # Any node may have to pull through loopback, even to become ready.
 priorityClassName: system-node-critical
+resourceQuota:
+  # Outside kube-system, GKE admits that class only where a quota names it.
+  enabled: false
+  # Allow two for each node, for rollouts.
+  pods: 10000
 tolerations:
 - operator: Exists
 nodeSelector:
   kubernetes.io/os: linux
 affinity: {}
 podAnnotations: {}
+podLabels: {}
+# Each field replaces the chart's own: runAsNonRoot, user and group 65532, and the runtime's seccomp profile.
+podSecurityContext: {}
+# By default one node rolls at a time. For more, give {rollingUpdate: {maxSurge: 10%}}. With maxUnavailable
+# or OnDelete, the old pod goes before the new one starts, so clients are refused and streams are cut.
+updateStrategy: {}
+# More arguments for the add-on. They come last.
+extraArgs: []
 # More environment variables, such as KUBERNETES_SERVICE_HOST.
 env: []
 

@@ -1,6 +1,15 @@
 groups:
 - name: localhost-nodeports
   rules:
+  # The first part takes kube-state-metrics, and also sees a pod that was never made.
+  - alert: LocalhostNodePortAddonDown
+    expr: >-
+      kube_daemonset_status_number_unavailable{daemonset=~"localhost-nodeport-proxy(-.+)?"} > 0
+      or max by (instance) (up{pod=~"localhost-nodeport-proxy-.+"}) == 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: A node has no working add-on, so its loopback NodePorts are closed. kubectl localhost-nodeport status names it.
   - alert: LocalhostNodePortNotSynced
     expr: kubeproxy_localhost_nodeport_synced == 0
     for: 5m

@@ -2,24 +2,43 @@
 {{- if and .Values.podMonitor.enabled (not .Values.metrics.enabled) }}
 {{- fail "podMonitor.enabled needs metrics.enabled" }}
 {{- end }}
+{{- /*
+A pod's command cannot depend on its node, so a carried program takes a DaemonSet for each
+architecture. The first has the usual name and selector, and so can take an image's place.
+*/}}
+{{- range $index, $program := (.Values.carried).programs | default (list dict) }}
+{{- with $ }}
+{{- $selector := include "proxy.label" . | fromYaml }}
+{{- $nodeSelector := .Values.nodeSelector }}
+{{- $annotations := .Values.podAnnotations }}
+{{- $path := "/localhost-nodeport-proxy" }}
+{{- if $program }}
+{{- $nodeSelector = merge (dict "kubernetes.io/arch" $program.arch) ($nodeSelector | default dict) }}
+{{- $annotations = merge (dict "kubectl.kubernetes.io/default-container" "proxy") ($annotations | default dict) }}
+{{- $path = "/run/program/localhost-nodeport-proxy" }}
+{{- end }}
+{{- if $index }}
+{{- $_ := set $selector "app.kubernetes.io/component" $program.arch }}
+{{- end }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "proxy.metadata" . | nindent 2 }}
+  name: localhost-nodeport-proxy{{ if $index }}-{{ $program.arch }}{{ end }}
+  namespace: {{ include "proxy.namespace" . | toJson }}
+  labels: {{ include "proxy.labels" (list .) }}
 spec:
   selector:
-    matchLabels:
-      {{- include "proxy.label" . | nindent 6 }}
-  updateStrategy:
-    type: RollingUpdate
-    rollingUpdate:
-      maxSurge: 1
-      maxUnavailable: 0
+    matchLabels: {{ toJson $selector }}
+  updateStrategy: {{ include "proxy.updateStrategy" . }}
+  {{- if $program }}
+  {{- /* The ConfigMaps of older revisions are deleted. */}}
+  revisionHistoryLimit: 1
+  {{- end }}
   template:
     metadata:
-      labels:
-        {{- include "proxy.label" . | nindent 8 }}
-      {{- with .Values.podAnnotations }}
+      labels: {{ include "proxy.labels" (list . $selector .Values.podLabels) }}
+      {{- with $annotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
@@ -29,34 +48,37 @@ spec:
       enableServiceLinks: false
       priorityClassName: {{ toJson .Values.priorityClassName }}
       tolerations: {{ toJson .Values.tolerations }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
+      nodeSelector: {{ toJson $nodeSelector }}
       {{- with .Values.affinity }}
       affinity: {{ toJson . }}
       {{- end }}
-      {{- with .Values.image.pullSecrets }}
+      {{- with concat (.Values.imagePullSecrets | default list) (.Values.image.pullSecrets | default list) }}
       imagePullSecrets:
       {{- range . }}
-      - name: {{ toJson . }}
+      - {{ kindIs "string" . | ternary (dict "name" .) . | toJson }}
       {{- end }}
       {{- end }}
       terminationGracePeriodSeconds: {{ add .Values.drainTimeoutSeconds 15 }}
-      securityContext:
-        runAsNonRoot: {{ empty .Values.rootless.stateDir }}
-        runAsUser: {{ empty .Values.rootless.stateDir | ternary 65532 0 }}
-        runAsGroup: {{ empty .Values.rootless.stateDir | ternary 65532 0 }}
-        seccompProfile:
-          type: RuntimeDefault
+      securityContext: {{ include "proxy.podSecurityContext" . }}
+      {{- if $program }}
+      initContainers:
+      - {{ include "carried.initContainer" (list . $program) | indent 8 | trim }}
+      {{- end }}
       containers:
       - name: proxy
-        {{- $tag := .Values.image.tag | default .Chart.AppVersion }}
-        image: {{ printf "%s:%v" .Values.image.repository (kindIs "string" $tag | ternary $tag (int64 $tag)) | toJson }}
+        {{- if $program }}
+        {{- include "carried.image" . | nindent 8 }}
+        command: [{{ $path }}]
+        {{- else }}
+        image: {{ include "proxy.image" . | toJson }}
         imagePullPolicy: {{ .Values.image.pullPolicy }}
+        {{- end }}
         args:
         - --hostname-override=$(NODE_NAME)
         - --probe-socket=/run/probe/socket
         - --drain-timeout={{ int .Values.drainTimeoutSeconds }}s
         {{- if .Values.handover.enabled }}
-        - --handover-secret={{ .Release.Namespace }}/localhost-nodeport-proxy
+        - --handover-secret={{ include "proxy.namespace" . }}/localhost-nodeport-proxy
         {{- end }}
         {{- if ne (join "," .Values.nodePortAddresses) "localhost" }}
         - {{ print "--nodeport-addresses=" (join "," .Values.nodePortAddresses) | toJson }}
@@ -87,6 +109,9 @@ spec:
         {{- if ne .Values.logging.format "text" }}
         - --logging-format={{ .Values.logging.format }}
         {{- end }}
+        {{- range .Values.extraArgs }}
+        - {{ toJson . }}
+        {{- end }}
         env:
         - name: NODE_NAME
           valueFrom:
@@ -98,12 +123,16 @@ spec:
             fieldRef:
               fieldPath: status.podIP
         {{- end }}
+        {{- if $program }}
+        {{- /* This lets "kubectl exec" find the program by its name. */}}
+        - {name: PATH, value: /run/program}
+        {{- end }}
         {{- range .Values.env }}
         - {{ toJson . }}
         {{- end }}
         startupProbe:
           exec:
-            command: [/localhost-nodeport-proxy, --probe=started, --probe-socket=/run/probe/socket]
+            command: [{{ $path }}, --probe=started, --probe-socket=/run/probe/socket]
           periodSeconds: 2
           timeoutSeconds: 90
           failureThreshold: 2147483647
@@ -120,6 +149,9 @@ spec:
         volumeMounts:
         - name: probe
           mountPath: /run/probe
+        {{- if $program }}
+        - {name: program, mountPath: /run/program, readOnly: true}
+        {{- end }}
         {{- if .Values.rootless.stateDir }}
         - {name: rootlesskit, mountPath: /run/rootlesskit}
         {{- end }}
@@ -129,9 +161,14 @@ spec:
       volumes:
       - name: probe
         emptyDir: {}
+      {{- with $program }}
+      {{- include "carried.volumes" . | nindent 6 }}
+      {{- end }}
       {{- with .Values.rootless.stateDir }}
       - {name: rootlesskit, hostPath: {path: {{ toJson . }}, type: Directory}}
       {{- end }}
       {{- if .Values.kernelRedirect.enabled }}
       - {name: cgroup, hostPath: {path: {{ toJson .Values.kernelRedirect.cgroupRoot }}, type: Directory}}
       {{- end }}
+{{- end }}
+{{- end }}

@@ -3,12 +3,12 @@
 apiVersion: v1
 kind: Secret
 metadata:
-  {{- include "proxy.metadata" . | nindent 2 }}
+  {{- include "proxy.metadata" (list .) | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  {{- include "proxy.metadata" . | nindent 2 }}
+  {{- include "proxy.metadata" (list .) | nindent 2 }}
 rules:
 - apiGroups: [""]
   resources: [secrets]
@@ -18,7 +18,7 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  {{- include "proxy.metadata" . | nindent 2 }}
+  {{- include "proxy.metadata" (list .) | nindent 2 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -26,5 +26,5 @@ roleRef:
 subjects:
 - kind: ServiceAccount
   name: localhost-nodeport-proxy
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ include "proxy.namespace" . | toJson }}
 {{- end }}

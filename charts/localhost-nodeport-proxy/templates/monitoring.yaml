@@ -2,8 +2,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "proxy.metadata" . | nindent 2 }}
-    {{- with .Values.podMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "proxy.metadata" (list . .Values.podMonitor.labels) | nindent 2 }}
 spec:
   selector:
     matchLabels:
@@ -12,6 +11,10 @@ spec:
   - interval: {{ .Values.podMonitor.interval }}
     # The pod declares no port, since the scheduler would then keep its successor off the node.
     relabelings:
+    # An init container would be a second target.
+    - sourceLabels: [__meta_kubernetes_pod_container_name]
+      regex: proxy
+      action: keep
     - sourceLabels: [__meta_kubernetes_pod_ip]
       regex: ([^:]+)
       targetLabel: __address__
@@ -28,8 +31,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "proxy.metadata" . | nindent 2 }}
-    {{- with .Values.prometheusRule.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "proxy.metadata" (list . .Values.prometheusRule.labels) | nindent 2 }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
@@ -38,8 +40,7 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "proxy.metadata" . | nindent 2 }}
-    {{- with .Values.dashboard.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "proxy.metadata" (list . .Values.dashboard.labels) | nindent 2 }}
 data:
   localhost-nodeport-proxy.json: {{ .Files.Get "files/dashboard.json" | toJson }}
 {{- end }}

@@ -1,14 +1,13 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "proxy.metadata" . | nindent 2 }}
+  {{- include "proxy.metadata" (list .) | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: localhost-nodeport-proxy
-  labels:
-    {{- include "proxy.label" . | nindent 4 }}
+  labels: {{ include "proxy.labels" (list .) }}
 rules:
 - apiGroups: [""]
   resources: [services, nodes]
@@ -24,8 +23,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: localhost-nodeport-proxy
-  labels:
-    {{- include "proxy.label" . | nindent 4 }}
+  labels: {{ include "proxy.labels" (list .) }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -33,4 +31,4 @@ roleRef:
 subjects:
 - kind: ServiceAccount
   name: localhost-nodeport-proxy
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ include "proxy.namespace" . | toJson }}

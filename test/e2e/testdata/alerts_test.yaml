@@ -4,6 +4,12 @@ rule_files: [alerts.yaml]
 tests:
 - interval: 1m
   input_series:
+  - {series: 'kube_daemonset_status_number_unavailable{daemonset="localhost-nodeport-proxy-arm64", instance="no pod"}', values: '1x60'}
+  - {series: 'kube_daemonset_status_number_unavailable{daemonset="localhost-nodeport-proxy", instance="well"}', values: '1 1 0x58'}
+  - {series: 'kube_daemonset_status_number_unavailable{daemonset="other", instance="well"}', values: '1x60'}
+  - {series: 'up{pod="localhost-nodeport-proxy-a", instance="sick"}', values: '0x60'}
+  - {series: 'up{pod="localhost-nodeport-proxy-old", instance="well"}', values: '1x60'}
+  - {series: 'up{pod="localhost-nodeport-proxy-new", instance="well"}', values: '0x60'}
   - {series: 'kubeproxy_localhost_nodeport_synced{instance="sick"}', values: '0x60'}
   - {series: 'kubeproxy_localhost_nodeport_synced{instance="well"}', values: '0 0 0 1x57'}
   - {series: 'kubeproxy_localhost_nodeport_unserved_ports{reason="intercepted", instance="sick"}', values: '1x60'}
@@ -22,6 +28,8 @@ tests:
   - expr: count by (alertname, instance) (max_over_time(ALERTS{alertstate="firing"}[1h]))
     eval_time: 55m
     exp_samples:
+    - {labels: '{alertname="LocalhostNodePortAddonDown", instance="no pod"}', value: 1}
+    - {labels: '{alertname="LocalhostNodePortAddonDown", instance="sick"}', value: 1}
     - {labels: '{alertname="LocalhostNodePortNotSynced", instance="sick"}', value: 1}
     - {labels: '{alertname="LocalhostNodePortIntercepted", instance="sick"}', value: 1}
     - {labels: '{alertname="LocalhostNodePortTaken", instance="sick"}', value: 1}
