@@ -1,7 +1,7 @@
 # Each target runs the script of its name in hack/. Variables given to make reach
 # the script through the environment.
 
-TARGETS := build demo shell test conformance soak bench verify install release image upstream-patch
+TARGETS := build demo shell test conformance soak bench verify install plugin release image upstream-patch
 
 .DEFAULT_GOAL := build
 .PHONY: $(TARGETS) help
@@ -15,7 +15,8 @@ soak:           ## Send checksummed traffic through churn [SOAK_DURATION=2m]
 bench:          ## Measure beside the kernel path and other proxies
 verify:         ## Check formatting, lint and go.mod
 install:        ## Install both binaries
-release:        ## Pack tarballs, the Helm chart and checksums
+plugin:         ## Install the kubectl plugin
+release:        ## Pack tarballs, the kubectl plugin, the Helm chart and checksums
 image:          ## Pack the add-on's image and manifest [KUBE_PROXY_BASE=... packs kube-proxy's too]
 upstream-patch: ## Write the patch for Kubernetes' own tree
 

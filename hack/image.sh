@@ -39,6 +39,9 @@ if [[ -n ${KUBE_PROXY_BASE:-} ]]; then
 fi
 
 mkdir -p "$RELEASE"
+for arch in $ARCHES; do
+  build_loader "$arch"
+done
 pack_image localhost-nodeport-proxy "$ARCHES" "localhost-nodeport-proxy_${VERSION}_oci.tar" -latest
 # podman and skopeo take an archive only if it has a single name.
 pack_image localhost-nodeport-proxy "$ARCHES" "localhost-nodeport-proxy_${VERSION}_podman.tar"

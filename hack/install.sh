@@ -5,11 +5,7 @@
 source "$(dirname "$0")/lib.sh"
 source hack/lib-release.sh
 
-directory=${PREFIX:+$PREFIX/bin}
-directory=${directory:-$(go env GOBIN)}
-directory=${directory:-$(go env GOPATH | cut -d: -f1)/bin}
-install -d "$directory" && [[ -w $directory ]] || die "cannot write to $directory; choose another place with PREFIX"
-
+directory=$(install_directory)
 arch=$(go env GOHOSTARCH)
 build_static "$arch" kube-proxy localhost-nodeport-proxy
 install "$STATIC/$arch"/{kube-proxy,localhost-nodeport-proxy} "$directory"

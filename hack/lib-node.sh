@@ -10,7 +10,7 @@ NODE_FILES=$ROOT/test/node/guest
 need_node() {
   need_guest && need_packages "${NODE_PACKAGES[@]}" || return
   need_cluster || exit
-  build_binaries kube-proxy-stock kube-controller-manager kube-scheduler kubelet kubectl image-builder kustomize helm ./test/node/staller || exit
+  build_binaries kube-proxy-stock kube-controller-manager kube-scheduler kubelet kubectl kubectl-localhost_nodeport image-builder kustomize helm ./test/node/staller || exit
   build_suite node || exit
 }
 

@@ -2,6 +2,7 @@
 #
 #   VERSION  the name of the release; from git if unset
 #   ARCHES   one or both of amd64 and arm64; both if unset
+#   SYSTEMS  those of linux, darwin and windows that get the kubectl plugin; all if unset
 #   RELEASE  where the packages go; _output/release if unset
 # shellcheck shell=bash
 
@@ -15,6 +16,12 @@ for arch in $ARCHES; do
   [[ $arch == amd64 || $arch == arm64 ]] || die "unknown architecture '$arch' in ARCHES; the choices are: amd64 arm64"
 done
 
+SYSTEMS=${SYSTEMS:-linux darwin windows}
+for system in $SYSTEMS; do
+  [[ $system == @(linux|darwin|windows) ]] || die "unknown system '$system' in SYSTEMS; the choices are: linux darwin windows"
+done
+
+PLUGIN=kubectl-localhost_nodeport
 RELEASE=${RELEASE:-$OUTPUT/release}
 SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || echo 0)}
 STATIC=$OUTPUT/static
@@ -23,16 +30,42 @@ MANIFEST=localhost-nodeport-proxy_$VERSION.yaml
 STAGE=$(mktemp -d)
 trap 'rm -rf "$STAGE"' EXIT
 
+# build_command SYSTEM ARCH NAME FILE
+build_command() {
+  say "Building $3 $VERSION for $1/$2 (minutes, the first time)"
+  GOOS=$1 GOARCH=$2 go build -buildvcs=false \
+    -ldflags "-s -w -X $(go list -m)/internal/buildinfo.version=$VERSION $(version_ldflags)" -o "$4" "./cmd/$3"
+}
+
 # build_static ARCH NAME...: brings each up to date in $STATIC/ARCH.
 build_static() {
   local arch=$1 name
   shift
   for name in "$@"; do
-    say "Building $name $VERSION for linux/$arch (minutes, the first time)"
-    GOOS=linux GOARCH=$arch go build -buildvcs=false \
-      -ldflags "-s -w -X $(go list -m)/internal/buildinfo.version=$VERSION $(version_ldflags)" \
-      -o "$STATIC/$arch/$name" "./cmd/$name"
+    build_command linux "$arch" "$name" "$STATIC/$arch/$name"
   done
+}
+
+# build_loader ARCH: brings the two stages of internal/loader up to date in $STATIC/ARCH.
+build_loader() {
+  GOOS=linux GOARCH=$1 go build -buildvcs=false -ldflags "-s -w -E main.start" -o "$STATIC/$1/join" ./internal/loader/join
+  GOOS=linux GOARCH=$1 go build -buildvcs=false -ldflags "-s -w" -o "$STATIC/$1/unpack" ./internal/loader/unpack
+}
+
+# build_plugin SYSTEM ARCH: brings the kubectl plugin up to date, and prints its path.
+build_plugin() {
+  local file
+  file=$STATIC/$1-$2/$PLUGIN$(GOOS=$1 go env GOEXE)
+  build_command "$1" "$2" "$PLUGIN" "$file" && echo "$file"
+}
+
+# Prints where "make install" and "make plugin" put programs.
+install_directory() {
+  local directory=${PREFIX:+$PREFIX/bin}
+  directory=${directory:-$(go env GOBIN)}
+  directory=${directory:-$(go env GOPATH | cut -d: -f1)/bin}
+  install -d "$directory" && [[ -w $directory ]] || die "cannot write to $directory; choose another place with PREFIX"
+  echo "$directory"
 }
 
 # write_manifests DIRECTORY: copies deploy/ there, naming this version's image, and

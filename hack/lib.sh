@@ -52,7 +52,7 @@ version_ldflags() {
 
 package_of() {
   case $1 in
-    kube-proxy | localhost-nodeport-proxy) echo "./cmd/$1" ;;
+    kube-proxy | localhost-nodeport-proxy | kubectl-localhost_nodeport) echo "./cmd/$1" ;;
     kube-proxy-stock) echo k8s.io/kubernetes/cmd/kube-proxy ;;
     kube-apiserver | kube-controller-manager | kube-scheduler | kubelet | kubectl) echo "k8s.io/kubernetes/cmd/$1" ;;
     kustomize) echo sigs.k8s.io/kustomize/kustomize/v5 ;;

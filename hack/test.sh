@@ -37,6 +37,7 @@ stage_cluster() {
   local packages
   packages=$(tested_packages | awk '/\/test\/cluster / && $1 !~ /\/test\/(e2e|node)$/ { print $1 }')
   need_e2e
+  build_binaries kube-controller-manager kube-scheduler kubectl kubectl-localhost_nodeport
   # Go's test cache cannot see that a binary on PATH has changed.
   # shellcheck disable=SC2086
   go test -count=1 -ldflags=-w $packages
@@ -45,7 +46,7 @@ stage_cluster() {
 stage_e2e() {
   need_e2e
   # The specs that try the packages would otherwise compile while others run.
-  (VERSION=v0.0.0-test && source hack/lib-release.sh && build_static "$(go env GOHOSTARCH)" kube-proxy localhost-nodeport-proxy)
+  (VERSION=v0.0.0-test && source hack/lib-release.sh && build_static "$(go env GOHOSTARCH)" kube-proxy localhost-nodeport-proxy kubectl-localhost_nodeport)
   run_e2e "${MODES[*]}"
 }
 

@@ -19,6 +19,7 @@ import (
 const (
 	packageModule  = "github.com/localhostproxy/localhostproxy"
 	packageVersion = "v0.0.0-test"
+	packagePlugin  = "kubectl-localhost_nodeport"
 )
 
 var _ = describeModes("packages", []string{nftables}, func(mode string) {
@@ -48,7 +49,10 @@ var _ = describeModes("packages", []string{nftables}, func(mode string) {
 	It("serve a NodePort from the tarball, whose binaries make install gives too", func(ctx context.Context) {
 		release, name := packageMake(ctx, "release"), "localhostproxy_"+packageVersion+"_linux_"+runtime.GOARCH
 		chart := addonName + "-" + packageVersion + ".tgz"
-		Expect(packageRun(ctx, release, nil, "sha256sum", "--check", "SHA256SUMS_"+packageVersion)).To(Equal(name + ".tar.gz: OK\n" + chart + ": OK\n"))
+		plugin := packagePlugin + "_" + packageVersion + "_linux_" + runtime.GOARCH + ".tar.gz"
+		Expect(packageRun(ctx, release, nil, "sha256sum", "--check", "SHA256SUMS_"+packageVersion)).To(Equal(plugin + ": OK\n" + name + ".tar.gz: OK\n" + chart + ": OK\n"))
+		packageRun(ctx, release, nil, "tar", "-xzf", plugin)
+		Expect(packageRun(ctx, release, nil, "./"+packagePlugin, "install", "--dry-run", "--from-image")).To(ContainSubstring("localhost/%s:%s", addonName, packageVersion))
 		Expect(packageRun(ctx, release, nil, "helm", "template", chart)).To(ContainSubstring("localhost/%s:%s", addonName, packageVersion))
 		packageRun(ctx, release, nil, "helm", "lint", "--strict", chart)
 		packageRun(ctx, release, nil, "tar", "-xzf", name+".tar.gz")
@@ -105,7 +109,7 @@ func packageMake(ctx context.Context, target string, env ...string) string {
 }
 
 func packageSettings(dir string) []string {
-	return []string{"VERSION=" + packageVersion, "ARCHES=" + runtime.GOARCH, "RELEASE=" + dir, "PREFIX=" + dir}
+	return []string{"VERSION=" + packageVersion, "ARCHES=" + runtime.GOARCH, "SYSTEMS=linux", "RELEASE=" + dir, "PREFIX=" + dir}
 }
 
 func packageRun(ctx context.Context, dir string, env []string, argv ...string) string {

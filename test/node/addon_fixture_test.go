@@ -60,7 +60,7 @@ func onlyPod(ctx context.Context) addonPod {
 func expectServing(ctx context.Context, version string) {
 	GinkgoHelper()
 	here(ctx, "kubectl rollout status "+addonDaemonSet)
-	Expect(here(ctx, "kubectl -n kube-system exec "+onlyPod(ctx).Name+" -- /"+addon+" --version")).To(Equal(addon + " " + version))
+	Expect(here(ctx, "kubectl -n kube-system exec "+onlyPod(ctx).Name+" -- "+addon+" --version")).To(Equal(addon + " " + version))
 	Eventually(askRegistry).WithArguments(ctx, registryAtLoopback).Should(Succeed())
 }
 
@@ -70,6 +70,22 @@ func addonProcess(ctx context.Context) (pid, cgroup string) {
 	pid = onNode(ctx, "pidof "+addon)
 	Expect(pid).To(MatchRegexp(`^\d+$`))
 	return pid, "/sys/fs/cgroup" + strings.TrimPrefix(onNode(ctx, "cat /proc/"+pid+"/cgroup"), "0::")
+}
+
+// addonCredentials returns its user, and what it may do beyond that.
+func addonCredentials(ctx context.Context) string {
+	GinkgoHelper()
+	pid, _ := addonProcess(ctx)
+	return onNode(ctx, `awk '/^(Uid|CapPrm|NoNewPrivs):/ { print $1, $2 }' /proc/`+pid+"/status | xargs")
+}
+
+// killAddon returns once the kubelet has started it again, in the same pod.
+func killAddon(ctx context.Context) {
+	GinkgoHelper()
+	pod := onlyPod(ctx)
+	pid, _ := addonProcess(ctx)
+	onNode(ctx, "kill -9 "+pid)
+	Eventually(addonPods).WithArguments(ctx).Should(ConsistOf(And(HaveField("Ready", true), HaveField("Restarts", pod.Restarts+1))))
 }
 
 // commandsRun returns the kubelet's count of the commands that it has run in

@@ -28,11 +28,12 @@ func chartSpecs() {
 		expectServing(ctx, version)
 	}
 
-	It("is installed by Helm, and shows its status", func(ctx context.Context) {
-		here(ctx, "kubectl delete --cascade=foreground -f "+manifestOf(newVersion))
+	It("is adopted by Helm with no uninstall, and shows its status", func(ctx context.Context) {
 		// Having pulled that image, the kubelet no longer admits it under its imported name.
-		upgrade(ctx, oldVersion, "--set image.repository=registry.invalid/"+addon+",image.tag=latest,image.pullPolicy=IfNotPresent")
+		upgrade(ctx, oldVersion, "--take-ownership --force-conflicts --set podLabels.adopted=yes,image.repository=registry.invalid/"+addon+",image.tag=latest,image.pullPolicy=IfNotPresent")
+		expectHandedOver(ctx)
 		Expect(here(ctx, statusCommand)).To(MatchRegexp(registryAtLoopback + ` +TCP +default/registry +serving +1 `))
+		Eventually(tryHere).WithArguments(ctx, plugin+"status --port "+registryPort).Should(HavePrefix("ok      node: version " + oldVersion))
 	})
 
 	It("reports that the alpha's gate rejects its clients, where kubectl describe shows it", func(ctx context.Context) {
@@ -43,11 +44,15 @@ func chartSpecs() {
 		Expect(out).To(ContainSubstring("intercepted"))
 		Expect(err).To(HaveOccurred())
 		Expect(askRegistry(ctx, registryAtLoopback)).To(MatchError(ContainSubstring("Connection refused")))
+
+		By("seeing that the plugin would have told beforehand")
+		_, err = tryHere(ctx, installCommand(oldVersion)+" --reset-values")
+		Expect(err).To(MatchError(ContainSubstring("set KubeProxyNFTablesLocalhostNodePorts: false under featureGates in config.conf")))
 	})
 
 	It("pulls beside those rules once Helm has upgraded it to the kernel redirect", func(ctx context.Context) {
 		upgrade(ctx, newVersion, "--set image.tag="+newVersion+",kernelRedirect.enabled=true --set publish={localhost:8000=default/missing:80}")
-		Expect(here(ctx, "kubectl logs "+addonDaemonSet)).To(ContainSubstring("Took over from the predecessor"))
+		expectHandedOver(ctx)
 		Expect(statusOutput(ctx)).To(MatchRegexp(registryAtLoopback + `.* serving, redirected`))
 		expectPull(ctx)
 		Expect(here(ctx, "kubectl describe node")).To(ContainSubstring("PublishedPortUnavailable"))
@@ -72,7 +77,6 @@ func chartSpecs() {
 		Expect(statusOutput(ctx)).To(And(ContainSubstring("Version %s ", oldVersion), Not(ContainSubstring("redirected"))))
 		here(ctx, "helm uninstall --wait"+helmRelease)
 		Eventually(addonPods).WithArguments(ctx).Should(BeEmpty())
-		Expect(here(ctx, "kubectl get all,secrets,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings -A -o name -l "+addonLabel)).To(BeEmpty())
-		Expect(askRegistry(ctx, registryAtLoopback)).To(MatchError(ContainSubstring("Connection refused")))
+		expectNothingLeft(ctx)
 	})
 }

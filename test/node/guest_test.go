@@ -31,7 +31,7 @@ var qemu *cluster.Process
 func bootNode(ctx context.Context) {
 	GinkgoHelper()
 	// QEMU listens at the guest's address. Clients from loopback appear in there as its router.
-	here(ctx, "ip route add local "+nodeIP+" dev lo src 127.0.0.1")
+	here(ctx, "ip route replace local "+nodeIP+" dev lo src 127.0.0.1")
 	qemu = must(testCluster.Gateway().Start(cluster.Command{
 		Path: checkout + "/hack/node-guest.sh", Args: []string{testCluster.Kubeconfig, nodeIP, shellPort, kubeletPort, registryPort},
 	}))
@@ -44,6 +44,18 @@ func bootNode(ctx context.Context) {
 	})).To(Succeed())
 	importPause(ctx)
 	here(ctx, "kubectl wait --for=create node/node --timeout=3m && kubectl wait --for=condition=Ready node/node --timeout=3m")
+}
+
+// replaceNode does what an autoscaler would. The new node has an empty disk, but for the
+// images of pause, kube-proxy and the registry.
+func replaceNode(ctx context.Context) {
+	GinkgoHelper()
+	qemu.Kill()
+	// The pods would be collected, but only after a minute.
+	here(ctx, "kubectl delete node node; kubectl delete pods --all --all-namespaces --force")
+	bootNode(ctx)
+	importImage(ctx, stockArchive)
+	startRegistry(ctx)
 }
 
 // onNode runs a script as root in the guest, and returns its output.

@@ -20,7 +20,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const releaseDir = checkout + "/_output/release"
+const (
+	releaseDir = checkout + "/_output/release"
+	// pauseImage is in guest/root/etc/containerd/config.toml.
+	pauseImage = "test.invalid/pause:1"
+)
 
 // imageOf returns an image of one layer from hack/lib-node.sh. The layer is not
 // compressed, which spares the emulator.
@@ -46,15 +50,28 @@ func importImage(ctx context.Context, archive string) {
 	onNode(ctx, "ctr -n k8s.io images import "+inGuest(archive))
 }
 
-// importPause provides the image of guest/root/etc/containerd/config.toml.
 func importPause(ctx context.Context) {
 	GinkgoHelper()
-	importImage(ctx, save(imageOf("busybox", "/bin/busybox", "sleep", "1d"), "test.invalid/pause:1"))
+	importImage(ctx, save(imageOf("busybox", "/bin/busybox", "sleep", "1d"), pauseImage))
 }
 
 func imagesOnNode(ctx context.Context) []string {
 	GinkgoHelper()
 	return strings.Fields(onNode(ctx, "ctr -n k8s.io images list --quiet"))
+}
+
+// collectImages fills the disk until the kubelet has deleted those images, with all others that are unused.
+func collectImages(ctx context.Context, images ...string) {
+	GinkgoHelper()
+	onNode(ctx, "fallocate -l $(df -k / | awk 'END { print int($4 - $2 / 10) }')K /filler")
+	Eventually(imagesOnNode).WithArguments(ctx).ShouldNot(ContainElement(BeElementOf(images)))
+	onNode(ctx, "rm /filler")
+}
+
+// awaitDiskSpace returns once the node takes ordinary pods again.
+func awaitDiskSpace(ctx context.Context) {
+	GinkgoHelper()
+	here(ctx, "kubectl wait --for=condition=DiskPressure=false node/node --timeout=3m")
 }
 
 // prepareReleases lets the specs run make as the README has it. What that writes
@@ -66,6 +83,9 @@ func prepareReleases() {
 	for variable, value := range map[string]string{"ARCHES": "amd64", "GOPROXY": "off", "RELEASE": "", "KUBE_PROXY_BASE": "", "MAKEFLAGS": ""} {
 		GinkgoT().Setenv(variable, value)
 	}
+	prefix := GinkgoT().TempDir()
+	GinkgoT().Setenv("PREFIX", prefix)
+	GinkgoT().Setenv("PATH", prefix+"/bin:"+os.Getenv("PATH"))
 }
 
 // released returns the path of a file that "make image" has written.

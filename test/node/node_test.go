@@ -19,13 +19,16 @@ const newVersion = "v0.0.0-new"
 // oldVersion is the one that the README's commands install.
 var oldVersion string
 
-// newVersionBuilt gets the result of that build, which runs while the specs of the probes wait.
+// newVersionBuilt gets the result of that build, which runs while the spec of an idle pod waits.
 var newVersionBuilt = make(chan error, 1)
 
 var _ = Describe("A node with stock kube-proxy in nftables mode", Ordered, func() {
 	installSpecs()
-	probeSpecs()
+	idleSpecs()
 	stalledSpecs()
+	carriedSpecs()
+	movingSpecs()
+	unsyncedSpecs()
 	upgradeSpecs()
 	rolloutSpecs()
 	chartSpecs()
@@ -44,15 +47,14 @@ func installSpecs() {
 		oldVersion = here(ctx, export+"echo $VERSION")
 		for line := range strings.Lines(string(block[2])) {
 			By(strings.TrimSpace(line))
-			if strings.HasSuffix(line, "# on every node\n") {
-				onNode(ctx, "cd "+inGuest(checkout)+"; VERSION="+oldVersion+"; "+line)
-			} else {
-				here(ctx, export+line)
-			}
+			GinkgoWriter.Println(here(ctx, export+line))
 		}
+		Expect(imagesOnNode(ctx)).NotTo(ContainElement(ContainSubstring(addon)))
+		Expect(addonCredentials(ctx)).To(Equal("Uid: 65532 CapPrm: 0000000000000000 NoNewPrivs: 1"))
 		expectPull(ctx)
 		expectServing(ctx, oldVersion)
-		Expect(warningsAbout(ctx, onlyPod(ctx).Name)).To(BeEmpty())
+		// The kubelet waits only a second for each ConfigMap, and then tries again.
+		Expect(warningsAbout(ctx, onlyPod(ctx).Name)).To(MatchRegexp(`^(MountVolume.SetUp failed for volume "parts" : failed to sync configmap cache: timed out waiting for the condition ?)*$`))
 		go func() {
 			_, err := tryHere(context.WithoutCancel(ctx), "make image VERSION="+newVersion+" KUBE_PROXY_BASE="+stockArchive)
 			newVersionBuilt <- err
@@ -60,7 +62,7 @@ func installSpecs() {
 	})
 }
 
-func probeSpecs() {
+func idleSpecs() {
 	It("starts no process in an idle pod, and restarts none that stood still as a whole", func(ctx context.Context) {
 		pod, commands := onlyPod(ctx), commandsRun(ctx)
 		pid, cgroup := addonProcess(ctx)
@@ -71,7 +73,9 @@ func probeSpecs() {
 		Expect(addonPods(ctx)).To(ConsistOf(pod))
 		Expect(commandsRun(ctx)).To(Equal(commands))
 	})
+}
 
+func unsyncedSpecs() {
 	It("keeps the old pod while a new one cannot sync, says why, and restarts neither", func(ctx context.Context) {
 		old := onlyPod(ctx)
 		here(ctx, "kubectl set env "+addonDaemonSet+" KUBERNETES_SERVICE_HOST=127.0.0.1 KUBERNETES_SERVICE_PORT=1")
@@ -85,25 +89,17 @@ func probeSpecs() {
 	})
 }
 
+// upgradeSpecs are for an imported image.
 func upgradeSpecs() {
 	It("comes back from a kill after the next version was imported and then collected", func(ctx context.Context) {
-		Eventually(newVersionBuilt).Should(Receive(Succeed()))
 		importImage(ctx, archiveOf(newVersion))
 		Expect(imagesOnNode(ctx)).To(ContainElements(addonImage+":"+newVersion, addonImage+":latest"))
 
-		By("filling the disk until the kubelet has collected the images")
-		onNode(ctx, "fallocate -l $(df -k / | awk 'END { print int($4 - $2 / 10) }')K /filler")
-		Eventually(imagesOnNode).WithArguments(ctx).ShouldNot(ContainElement(BeElementOf(addonImage+":"+newVersion, addonImage+":latest")))
-		onNode(ctx, "rm /filler")
-
-		pod := onlyPod(ctx)
-		pid, _ := addonProcess(ctx)
-		onNode(ctx, "kill -9 "+pid)
-		Eventually(addonPods).WithArguments(ctx).Should(ConsistOf(And(HaveField("Ready", true), HaveField("Restarts", pod.Restarts+1))))
+		collectImages(ctx, addonImage+":"+newVersion, addonImage+":latest")
+		killAddon(ctx)
 		expectServing(ctx, oldVersion)
-
+		awaitDiskSpace(ctx)
 		// Debian's containerd pins nothing, not even the image that each new pod needs.
-		here(ctx, "kubectl wait --for=condition=DiskPressure=false node/node --timeout=3m")
 		importPause(ctx)
 		expectPull(ctx)
 	})

@@ -59,37 +59,49 @@ func (w stallingWriter) Write(body []byte) (int, error) {
 
 func rolloutSpecs() {
 	It("finishes a slow pull at its first try through a rollout, whose old pod does not wait for it", func(ctx context.Context) {
-		layer := must(random.Layer(4<<20, types.DockerLayer))
-		var downloads atomic.Int64
-		resumed := make(chan struct{})
-		resume, handler := sync.OnceFunc(func() { close(resumed) }), registry.New(registry.Logger(log.New(io.Discard, "", 0)))
-		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, must(layer.Digest()).String()) {
-				downloads.Add(1)
-				w = stallingWriter{w, func() { <-resumed }}
-			}
-			handler.ServeHTTP(w, r)
-		}))
-		defer server.Close()
-		defer resume()
-		address := netip.MustParseAddrPort(server.Listener.Addr().String())
-		Expect(remote.Write(must(name.NewTag(address.String()+"/slow")), must(mutate.AppendLayers(imageOf("busybox", "/bin/busybox", "true"), layer)))).To(Succeed())
-		Expect(testCluster.Apply(ctx, fmt.Appendf(nil, slowManifest, address.Port()))).To(Succeed())
-		DeferCleanup(here, "kubectl delete --now pod/slow service/slow")
-		Eventually(askRegistry).WithArguments(ctx, "127.0.0.1:31998").Should(Succeed())
-
-		here(ctx, "kubectl run slow --restart=Never --image=127.0.0.1:31998/slow")
-		Eventually(downloads.Load).ShouldNot(BeZero())
-		old := onlyPod(ctx)
-		here(ctx, "kubectl rollout restart "+addonDaemonSet)
-		Eventually(addonPods).WithArguments(ctx).Should(ContainElement(And(HaveField("Ready", true), HaveField("Name", Not(Equal(old.Name))))))
-		// A drain would take its whole minute.
-		Eventually(addonPods, "30s").WithArguments(ctx).Should(HaveLen(1))
-		Expect(here(ctx, "kubectl logs "+addonDaemonSet)).To(ContainSubstring("Took over from the predecessor"))
-
-		resume()
-		Eventually(here).WithArguments(ctx, "kubectl get pod --no-headers slow").Should(MatchRegexp("Completed|Err"))
-		Expect(warningsAbout(ctx, "slow")).NotTo(ContainSubstring("pull image"))
-		Expect(downloads.Load()).To(BeEquivalentTo(1))
+		duringSlowPull(ctx, func() {
+			old := onlyPod(ctx)
+			here(ctx, "kubectl rollout restart "+addonDaemonSet)
+			Eventually(addonPods).WithArguments(ctx).Should(ContainElement(And(HaveField("Ready", true), HaveField("Name", Not(Equal(old.Name))))))
+			// A drain would take its whole minute.
+			Eventually(addonPods, "30s").WithArguments(ctx).Should(HaveLen(1))
+			expectHandedOver(ctx)
+		})
 	})
+}
+
+func expectHandedOver(ctx context.Context) {
+	GinkgoHelper()
+	Expect(here(ctx, "kubectl -n kube-system logs "+onlyPod(ctx).Name)).To(ContainSubstring("Took over from the predecessor"))
+}
+
+// duringSlowPull holds a kubelet's download half way while do runs. It must then end, at its first try.
+func duringSlowPull(ctx context.Context, do func()) {
+	layer := must(random.Layer(4<<20, types.DockerLayer))
+	var downloads atomic.Int64
+	resumed := make(chan struct{})
+	resume, handler := sync.OnceFunc(func() { close(resumed) }), registry.New(registry.Logger(log.New(io.Discard, "", 0)))
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, must(layer.Digest()).String()) {
+			downloads.Add(1)
+			w = stallingWriter{w, func() { <-resumed }}
+		}
+		handler.ServeHTTP(w, r)
+	}))
+	defer server.Close()
+	defer resume()
+	address := netip.MustParseAddrPort(server.Listener.Addr().String())
+	Expect(remote.Write(must(name.NewTag(address.String()+"/slow")), must(mutate.AppendLayers(imageOf("busybox", "/bin/busybox", "true"), layer)))).To(Succeed())
+	Expect(testCluster.Apply(ctx, fmt.Appendf(nil, slowManifest, address.Port()))).To(Succeed())
+	DeferCleanup(here, "kubectl delete --now pod/slow service/slow")
+	Eventually(askRegistry).WithArguments(ctx, "127.0.0.1:31998").Should(Succeed())
+
+	here(ctx, "kubectl run slow --restart=Never --image=127.0.0.1:31998/slow")
+	Eventually(downloads.Load).ShouldNot(BeZero())
+	do()
+
+	resume()
+	Eventually(here).WithArguments(ctx, "kubectl get pod --no-headers slow").Should(MatchRegexp("Completed|Err"))
+	Expect(warningsAbout(ctx, "slow")).NotTo(ContainSubstring("pull image"))
+	Expect(downloads.Load()).To(BeEquivalentTo(1))
 }

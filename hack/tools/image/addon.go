@@ -3,6 +3,7 @@ package main
 import (
 	"archive/tar"
 	"encoding/binary"
+	"path/filepath"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 )
@@ -13,7 +14,8 @@ const (
 	addonRepository = "localhost/" + addon
 )
 
-// addonImage holds the program and nothing else.
+// addonImage holds the program, and the two stages of internal/loader, which must lie beside
+// it. The kubectl plugin carries the first layer to the nodes as it is.
 func addonImage(r release, arch, program string) (v1.Image, error) {
 	config := v1.ConfigFile{OS: "linux", Architecture: arch, Config: v1.Config{
 		Entrypoint: []string{"/" + addon},
@@ -23,7 +25,11 @@ func addonImage(r release, arch, program string) (v1.Image, error) {
 		Labels: map[string]string{"org.opencontainers.image.licenses": "Apache-2.0"},
 	}}
 	header := tar.Header{Name: addon, PAXRecords: map[string]string{"SCHILY.xattr.security.capability": fileCapabilities()}}
-	return r.assemble(config, nil, header, program)
+	files := []file{{header, program}}
+	for _, stage := range []string{"join", "unpack"} {
+		files = append(files, file{tar.Header{Name: "loader-" + stage}, filepath.Join(filepath.Dir(program), stage)})
+	}
+	return r.assemble(config, nil, files...)
 }
 
 // fileCapabilities returns what "setcap cap_net_bind_service,cap_net_admin,cap_bpf=p"

@@ -84,5 +84,5 @@ func (b base) kubeProxyImage(r release, arch, program string) (v1.Image, error) 
 		}
 		below = append(below, mutate.Addendum{Layer: layer, MediaType: ociLayerTypes[mediaType]})
 	}
-	return r.assemble(*config, below, tar.Header{Name: kubeProxyPath}, program)
+	return r.assemble(*config, below, file{tar.Header{Name: kubeProxyPath}, program})
 }

@@ -13,13 +13,21 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
-// assemble returns an OCI image of the base layers and, on top, one that holds
-// only the program, under the header's name.
-func (r release) assemble(config v1.ConfigFile, base []mutate.Addendum, header tar.Header, program string) (v1.Image, error) {
-	header.Mode, header.ModTime = 0o755, r.created
-	top, err := layerOf(header, program)
-	if err != nil {
-		return nil, err
+// file is a program on this machine, and its header in an image.
+type file struct {
+	header tar.Header
+	path   string
+}
+
+// assemble returns an OCI image of the base layers and, on top, one for each file.
+func (r release) assemble(config v1.ConfigFile, layers []mutate.Addendum, files ...file) (v1.Image, error) {
+	for _, f := range files {
+		f.header.Mode, f.header.ModTime = 0o755, r.created
+		layer, err := layerOf(f.header, f.path)
+		if err != nil {
+			return nil, err
+		}
+		layers = append(layers, mutate.Addendum{Layer: layer, History: v1.History{Created: v1.Time{Time: r.created}}})
 	}
 	config.Created, config.RootFS, config.History = v1.Time{Time: r.created}, v1.RootFS{Type: "layers"}, nil
 	if config.Config.Labels == nil {
@@ -30,7 +38,7 @@ func (r release) assemble(config v1.ConfigFile, base []mutate.Addendum, header t
 	if err != nil {
 		return nil, err
 	}
-	return mutate.Append(image, append(base, mutate.Addendum{Layer: top, History: v1.History{Created: config.Created}})...)
+	return mutate.Append(image, layers...)
 }
 
 func layerOf(header tar.Header, path string) (v1.Layer, error) {
