@@ -34,10 +34,10 @@ const (
 )
 
 type addressRow struct {
-	args   []string
-	modes  []string
-	served []netip.Addr
-	warns  bool
+	args     []string
+	modes    []string
+	served   []netip.Addr
+	warnings int
 }
 
 func listOf(entries string, more ...string) []string {
@@ -51,7 +51,7 @@ var addressTable = []addressRow{
 	{args: listOf("localhost"), modes: nativeModes, served: []netip.Addr{loopback4, secondLoopback, loopback6}},
 	{args: listOf("all"), modes: nativeModes, served: []netip.Addr{loopback4, secondLoopback, loopback6}},
 	{args: listOf("126.0.0.0/7"), modes: nativeModes, served: []netip.Addr{loopback4, secondLoopback}},
-	{args: listOf("127.9.0.0/16"), modes: nativeModes, warns: true},
+	{args: listOf("127.9.0.0/16"), modes: nativeModes, warnings: 1},
 	{args: listOf("127.0.1.1/32"), modes: nativeModes, served: []netip.Addr{debianHostName}},
 	{args: listOf("192.0.2.0/24,::1/128"), modes: nativeModes, served: []netip.Addr{loopback6}},
 	{args: []string{optOut}, modes: []string{iptables}},
@@ -138,7 +138,7 @@ func checkAddressRow(ctx context.Context, f *fixture, row addressRow) {
 	}
 	Expect(f.local.Sysctl(routeLocalnet)).To(Equal("0"))
 	Expect(logLines(f.proxy, localhostUnsupported)).To(BeEmpty())
-	Expect(len(logLines(f.proxy, "covers none of the node's loopback addresses")) == 1).To(Equal(row.warns), "warned")
+	Expect(logLines(f.proxy, "covers none of the node's loopback addresses")).To(HaveLen(row.warnings))
 
 	outcomes := func(node *cluster.Node) map[string]string {
 		outcome := map[string]string{}

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"strings"
 	"syscall"
 	"time"
 
@@ -239,7 +240,8 @@ var _ = describeModes("add-on's hand-over", []string{nftables}, func(mode string
 		maxFiles  int
 		killed    bool
 		stopped   bool
-		cause     string
+		// cause is empty if the predecessor should not even try.
+		cause string
 	}{
 		"the successor is killed":               {killed: true, cause: "no successor"},
 		"the successor is stopped":              {stopped: true, cause: "none answered"},
@@ -272,7 +274,14 @@ var _ = describeModes("add-on's hand-over", []string{nftables}, func(mode string
 			}
 
 			Expect(old.Signal(syscall.SIGTERM)).To(Succeed())
-			Eventually(old.Log).Should(And(ContainSubstring("Released the ports"), ContainSubstring(failure.cause)))
+			Eventually(old.Log).Should(ContainSubstring("Released the ports"))
+			// A line from start-up may name the same cause.
+			_, explanation, tried := strings.Cut(old.Log(), "Did not hand over")
+			if failure.cause == "" {
+				Expect(tried).To(BeFalse(), "it has tried to hand over")
+			} else {
+				Expect(explanation).To(ContainSubstring(failure.cause))
+			}
 			if !failure.killed {
 				Expect(next.Signal(syscall.SIGCONT)).To(Succeed())
 				f.expectAnswer(ctx, "tcp", pod, s.addrs()...)
