@@ -26,8 +26,10 @@ var _ = describeModes("add-on beside stock kube-proxy", nativeModes, func(mode s
 		f.addonStart(ctx, addonUDP)
 		f.bindGrace = 30 * time.Second
 	}
-	specs := append(portableSpecs(cluster.DualStack), kernelSpecs)
+	specs := []func(*fixture){portableSpecs}
+	// Only this mode's rules apply to loopback.
 	if mode == iptables {
+		specs = append(specs, relaySpecs)
 		withSharedFixture(mode, cluster.IPv4Only, serve, reachSpecs)
 		withSharedFixture(mode, cluster.IPv6Only, serve, reachSpecs)
 	}

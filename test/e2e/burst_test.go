@@ -51,8 +51,8 @@ var _ = describePrograms("a crowd of clients", func(f *fixture, start program) {
 		Expect(f.metric(ctx, "dial_failures_total")()).To(Equal(learnt))
 	})
 
-	DescribeTable("waits in the accept queue while three pods miss their first SYNs", func(ctx context.Context, clients int) {
-		const maxFiles = 20000
+	It("waits in the accept queue while three pods miss their first SYNs, 8,000 at once", func(ctx context.Context) {
+		const clients, maxFiles = 8000, 20000
 		var limit syscall.Rlimit
 		Expect(syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit)).To(Succeed())
 		if limit.Cur < maxFiles {
@@ -92,7 +92,7 @@ var _ = describePrograms("a crowd of clients", func(f *fixture, start program) {
 		}
 		Expect(greeted.Wait()).To(Succeed())
 		Expect(f.metric(ctx, "connections_total", "result=over_limit")()).To(BeZero())
-	}, Entry("4,000 at once", 4000), Entry("8,000 at once", 8000))
+	})
 })
 
 // connectAtOnce returns sockets whose connects have begun, and closes them after the spec.

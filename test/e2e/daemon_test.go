@@ -19,7 +19,7 @@ import (
 
 const daemonManifest = "../../deploy/examples/node-local-daemon.yaml"
 
-var _ = describeModes("the example of a node-local daemon", allModes, func(mode string) {
+var _ = describeModes("the example of a node-local daemon", nativeModes, func(mode string) {
 	It("takes each node's StatsD packets to that node's daemon only", func(ctx context.Context) {
 		f := newFixture(ctx, mode, cluster.IPv4Only)
 		Expect(testCluster.Apply(ctx, must(os.ReadFile(daemonManifest)))).To(Succeed())

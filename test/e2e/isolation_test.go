@@ -168,7 +168,9 @@ var _ = describeModes("isolation", nativeModes, func(mode string) {
 		Eventually(logLines).WithArguments(addon.Process, "Cut a loop").Should(And(HaveLen(4), HaveEach(ContainSubstring(published.Name))))
 		Expect(f.metric(ctx, "connections_total")()).To(BeEquivalentTo(4 * 4))
 	})
+}, own)
 
+var _ = describeModes("isolation", []string{iptables}, func(mode string) {
 	It("resets none of 16 busy clients when kube-proxy gets SIGTERM", func(ctx context.Context) {
 		f := newFixture(ctx, mode, cluster.IPv4Only)
 		pod := f.addPod(ctx, f.remote)

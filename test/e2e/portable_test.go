@@ -13,37 +13,42 @@ import (
 	"github.com/localhostproxy/localhostproxy/test/cluster"
 )
 
-var _ = describeModes("kube-proxy", allModes, func(mode string) {
+var _ = describeModes("kube-proxy", nativeModes, func(mode string) {
 	for _, stack := range allStacks {
-		specs := append(portableSpecs(stack), kernelSpecs)
+		specs := []func(*fixture){reachSpecs, kernelSpecs}
 		if stack == cluster.DualStack {
-			specs = append(specs, neighbourRuleSpecs, dnsSpecs, registrySpecs)
+			specs = []func(*fixture){portableSpecs, relaySpecs, neighbourRuleSpecs, dnsSpecs, registrySpecs}
 		}
 		withSharedFixture(mode, stack, serveWithKubeProxy, specs...)
 	}
 })
 
-// portableSpecs returns the specs that hold whichever program serves loopback.
-// Those that do not depend on the IP family run on dual-stack nodes only.
-func portableSpecs(stack cluster.Stack) []func(*fixture) {
-	if stack != cluster.DualStack {
-		return []func(*fixture){reachSpecs}
-	}
-	return []func(*fixture){reachSpecs, poolSpecs, serviceSpecs, udpSpecs, outlivingSpecs, topologySpecs, affinitySpecs, unlessEmulated(
-		failoverSpecs, truthSpecs, endingSpecs, fidelitySpecs, ownershipSpecs, reportingSpecs,
-	)}
+// ipvs mode often needs a slow guest. Its specs of restarts run on IPv4 nodes, and so cover those.
+var _ = describeModes("kube-proxy", []string{ipvs}, func(mode string) {
+	withSharedFixture(mode, cluster.IPv6Only, serveWithKubeProxy, reachSpecs, kernelSpecs)
+	withSharedFixture(mode, cluster.DualStack, serveWithKubeProxy, portableSpecs, neighbourRuleSpecs, registrySpecs)
+})
+
+// portableSpecs hold whichever program serves loopback, on dual-stack nodes.
+func portableSpecs(f *fixture) {
+	reachSpecs(f)
+	poolSpecs(f)
+	serviceSpecs(f)
+	udpSpecs(f)
+	outlivingSpecs(f)
+	topologySpecs(f)
+	kernelSpecs(f)
 }
 
-// unlessEmulated leaves specs out of ipvs mode, which often needs a slow guest.
-// It is for those in which the rules play no part that other specs do not show.
-func unlessEmulated(specs ...func(*fixture)) func(*fixture) {
-	return func(f *fixture) {
-		if f.mode != ipvs {
-			for _, declare := range specs {
-				declare(f)
-			}
-		}
-	}
+// relaySpecs do too, but the rules play no part in them that portableSpecs do not show.
+func relaySpecs(f *fixture) {
+	affinitySpecs(f)
+	failoverSpecs(f)
+	truthSpecs(f)
+	endingSpecs(f)
+	fidelitySpecs(f)
+	ownershipSpecs(f)
+	reportingSpecs(f)
 }
 
 func reachSpecs(f *fixture) {

@@ -40,9 +40,14 @@ func registrySpecs(f *fixture) {
 			image imagev1.Image
 			r     *registry
 		)
+		size := 100 * mebibyte
+		if f.mode == ipvs {
+			// Under emulation the whole size takes a minute for each pull.
+			size = 8 * mebibyte
+		}
 		BeforeAll(func(ctx context.Context) {
 			needProgram("containerd", "containerd")
-			image = testImage(100 * mebibyte)
+			image = testImage(int64(size))
 			r = f.startRegistry(ctx, image)
 		})
 
@@ -68,7 +73,7 @@ func registrySpecs(f *fixture) {
 				config, layer := must(image.ConfigName()), must(image.Manifest()).Layers[0].Digest
 				configGets, layerGets := r.downloads(config), r.downloads(layer)
 
-				stalled, resume := r.stallAfter(ctx, 10*mebibyte)
+				stalled, resume := r.stallAfter(ctx, size/10)
 				finish := f.startContainerd(ctx).pull(addr, image)
 				Eventually(stalled).Should(BeTrue())
 				Eventually(r.downloads).WithArguments(config).Should(BeNumerically(">", configGets))
