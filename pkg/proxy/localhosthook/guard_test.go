@@ -43,3 +43,14 @@ func TestGuardHasARuleForEachRunOfPortsAndEachRange(t *testing.T) {
 		}
 	}
 }
+
+func TestGuardLetsOurOwnAnswersPassBeforeItDropsAny(t *testing.T) {
+	hook := &Hook{mark: 0x4000, guarded: []netip.Prefix{ipv4Loopback}}
+	rules := proxyutil.NewLineBuffer()
+	hook.WriteGuard(rules, []uint16{30000})
+
+	before, _, drops := strings.Cut(rules.String(), "-j DROP")
+	if !drops || !strings.Contains(before, "--mark 0x4000/0x4000 -j RETURN") {
+		t.Errorf("the rules are:\n%s", rules)
+	}
+}

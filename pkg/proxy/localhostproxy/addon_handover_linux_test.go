@@ -122,6 +122,8 @@ func TestPortsOfDeadServicesGoOnRefusingAndHoldingAfterAMove(t *testing.T) {
 				f.moveTo(next, func() {
 					// A release that knows nothing of holding would take the socket as it is now.
 					abort(t, f.dial(holding))
+					// Only a probe could find this out.
+					good.crash()
 				})
 				for _, addr := range []netip.AddrPort{refusing, holding} {
 					wantEqual(t, "the state", EndpointsFailing, next.port(addr).State)
@@ -129,7 +131,6 @@ func TestPortsOfDeadServicesGoOnRefusingAndHoldingAfterAMove(t *testing.T) {
 				f.wantRefusedAtConnect(refusing)
 				f.wantHeld(holding)
 
-				good.crash()
 				f.run("back", down)
 				nettest.Unmute(t, silent.tcp)
 				next.awaitProbes()

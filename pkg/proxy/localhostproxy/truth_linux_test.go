@@ -5,10 +5,12 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
@@ -284,4 +286,132 @@ func TestHandshakeThatEndsWhileThePortHoldsMakesAWorkingConnection(t *testing.T)
 	check(t, err)
 	send(t, client, []byte("heard"))
 	wantBytes(t, client, []byte("heard"))
+}
+
+func TestPortThatIsBoundLateIsProbed(t *testing.T) {
+	f := start(t)
+	service := f.service()
+	holder := f.listenTCP(f.addr(service))
+	addr := f.set(service, f.refusingPod())
+
+	check(t, holder.Close())
+	f.wantMetric(failingPorts, 1)
+	f.wantRefusedAtConnect(addr)
+}
+
+func TestPortIsProbedAfterAClientHasFailedWithoutTryingEveryEndpoint(t *testing.T) {
+	f := start(t, withoutParallelDials)
+	service, good := f.service(), f.pod("good")
+	// No client is sent to one of our own ports.
+	addr := f.setUnprobed(service, good, pod{addr: f.addr(service)})
+	f.awaitProbes()
+
+	good.crash()
+	f.wantReset(addr)
+	f.wantMetric(failingPorts, 1)
+}
+
+func TestPortRefusesSteadilyWhileItsPodHasGoneFromTheLink(t *testing.T) {
+	alone(t, func() {
+		// The kernel then searches for 2 s, which is longer than a pod may be silent.
+		addEmptyLink(t, "pods", "192.0.2.1/24")
+		sysctl(t, "net.ipv4.neigh.pods.mcast_solicit", "2")
+		f := start(t, func(s *settings) { s.verbosity = 2 })
+		addr := f.set(f.service(), pod{addr: netip.MustParseAddrPort("192.0.2.2:80")})
+
+		eventually(t, "the port refuses", func() bool { return len(f.logged("refusing like its endpoints")) > 0 })
+		eventually(t, "it stays so for a whole search", func() bool {
+			before := len(f.logged("changed state"))
+			time.Sleep(3 * time.Second)
+			return len(f.logged("changed state")) == before
+		})
+		f.wantRefusedAtConnect(addr)
+		f.wantMetric("connections_total", 0)
+	})
+}
+
+// addEmptyLink adds an interface on which no other host answers.
+func addEmptyLink(t *testing.T, name, prefix string) {
+	near := &netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: name}, PeerName: name + "-peer"}
+	if err := netlink.LinkAdd(near); err != nil {
+		nettest.CannotRun(t, "this takes the kernel's veth module: "+err.Error())
+	}
+	far, err := netlink.LinkByName(near.PeerName)
+	check(t, err)
+	addr, err := netlink.ParseAddr(prefix)
+	check(t, err)
+	check(t, errors.Join(netlink.AddrAdd(near, addr), netlink.LinkSetUp(near), netlink.LinkSetUp(far)))
+}
+
+func TestProbeOfASilentPodGivesItsDescriptorBack(t *testing.T) {
+	alone(t, func() {
+		f := start(t)
+		f.set(f.service(), f.silentPod())
+		var first kernelSocket
+		eventually(t, "a probe is under way", func() bool {
+			sockets := kernelSockets(t)
+			i := slices.IndexFunc(sockets, func(s kernelSocket) bool { return s.isProbe })
+			if i >= 0 {
+				first = sockets[i]
+			}
+			return i >= 0
+		})
+		eventually(t, "it has ended", func() bool { return !slices.Contains(kernelSockets(t), first) })
+	})
+}
+
+// slowProbeRate is what a process gets that starts with lowLimit descriptors.
+const slowProbeRate = lowLimit / 32
+
+// startWithSlowProbes returns a Proxy with a port that refuses, and that port's pod. It needs a process of its own.
+func startWithSlowProbes(t *testing.T) (*fixture, pod) {
+	var limit unix.Rlimit
+	check(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	check(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: lowLimit, Max: limit.Max}))
+	f := start(t)
+	p := f.refusingPod()
+	f.set(f.service(), p)
+	f.wantMetric(failingPorts, 1)
+	check(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit))
+	return f, p
+}
+
+func TestProbesKeepToTheRateThatTheLimitOnDescriptorsAllows(t *testing.T) {
+	alone(t, func() {
+		f, _ := startWithSlowProbes(t)
+		var pods []pod
+		for range 500 {
+			pods = append(pods, f.refusingPod())
+		}
+		began, before := time.Now(), activeOpens(t)
+		f.set(f.service(), pods...)
+		eventually(t, "there have been 20 probes", func() bool { return activeOpens(t) >= before+20 })
+
+		probes := activeOpens(t) - before
+		if took := time.Since(began); float64(probes) > slowProbeRate*(took.Seconds()+1) {
+			t.Errorf("there were %d probes in %s", probes, took)
+		}
+	})
+}
+
+func TestBacklogOfNewPortsDoesNotDelayARecovery(t *testing.T) {
+	alone(t, func() {
+		const newPorts = 200
+		f, returning := startWithSlowProbes(t)
+		good := f.pod("good")
+		for range newPorts {
+			f.put(f.service(), good)
+		}
+		f.sync()
+		// The failing port may have had a probe in line already.
+		synced := activeOpens(t)
+		eventually(t, "there have been a few probes", func() bool { return activeOpens(t) >= synced+5 })
+
+		before := activeOpens(t)
+		f.run("back", returning)
+		f.wantMetric(failingPorts, 0)
+		if probes := activeOpens(t) - before; probes > newPorts/2 {
+			t.Errorf("the port recovered only after %d probes", probes)
+		}
+	})
 }

@@ -7,9 +7,12 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
 func TestQueuesShareOneLimitAndALongOneHoldsUpNoOther(t *testing.T) {
+	defer func(usual Queue) { firsts = usual }(firsts)
 	synctest.Test(t, func(t *testing.T) {
 		// A goroutine counts as waiting only at a channel that the test has made.
 		firsts = NewQueue()
@@ -25,7 +28,8 @@ func TestQueuesShareOneLimitAndALongOneHoldsUpNoOther(t *testing.T) {
 			})
 		}
 		time.Sleep(10 * time.Second)
-		if got, want := float32(turns.Load()), 10*limiter().QPS(); got < 0.9*want || got > 1.1*want {
+		perSecond := min(200, float32(sock.OpenFilesLimit())/32)
+		if got, want := float32(turns.Load()), 10*perSecond; got < 0.9*want || got > 1.1*want {
 			t.Errorf("%v probes had their turn in ten seconds, want %v", got, want)
 		}
 
