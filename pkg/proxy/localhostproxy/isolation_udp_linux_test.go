@@ -117,10 +117,11 @@ func TestFloodOfClientsTakesNeitherAnotherServicesFlowsNorAllSources(t *testing.
 	f.wantMetric("dropped_datagrams_total reason=no_flow", turnedAway)
 	f.wantLogged(1, "shop/"+busy.Name)
 
+	// The busy port gives way to the quiet one's new client, too.
+	f.sourceOf(f.dialUDP(quietAddr), quiet)
 	_, err := quiet.udp.WriteToUDP([]byte("late"), source)
 	check(t, err)
 	wantBytes(t, waiting, []byte("late"))
-	f.sourceOf(f.dialUDP(quietAddr), quiet)
 
 	f.advance(2 * time.Minute)
 	wantEqual(t, "answer once the flows have expired", "busy", f.whoUDP(f.dialUDP(busyAddr)))

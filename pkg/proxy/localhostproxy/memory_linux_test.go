@@ -262,4 +262,5 @@ func TestClientsThatWaitForADialStayWithinTheBudget(t *testing.T) {
 	if taken := f.metric("active_connections"); taken*sock.QuietBuffer > 2<<20 {
 		t.Errorf("%d clients were taken, each of which may fill a buffer", taken)
 	}
+	wantEqual(t, "memory in use, by two descriptors each", f.metric("active_connections")*2*64<<10, streamMemoryInUse(t))
 }

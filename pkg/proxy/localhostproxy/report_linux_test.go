@@ -89,7 +89,7 @@ func TestManyBusyPortsShareAReportAndAllRecover(t *testing.T) {
 	f.advance(time.Hour)
 	f.wantAtLeast("listener_creation_failures_total", f.metric("listener_creation_failures_total")+3*ports)
 	f.wantLogged(MaxPortEvents+1, "ERROR")
-	wantEqual(t, "Events", MaxPortEvents+1, len(f.recorder.Events))
+	wantEqual(t, "Events", 11, len(f.recorder.Events))
 	var events strings.Builder
 	for range MaxPortEvents + 1 {
 		events.WriteString(<-f.recorder.Events)

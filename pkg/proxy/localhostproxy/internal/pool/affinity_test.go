@@ -90,14 +90,15 @@ func TestAffinityEndsWhenTheServiceDropsIt(t *testing.T) {
 
 func TestAffinityForgetsTheLongestIdleClientAtItsCap(t *testing.T) {
 	p := newClockedPool(t, "a", time.Hour)
+	const limit = 1024
 	first := p.client
-	for range maxPins + 1 {
+	for range limit + 1 {
 		p.wantConnection("a")
 		p.wait(time.Second)
 		p.client = p.client.Next()
 	}
-	if len(p.clients) != maxPins {
-		t.Errorf("%d clients are remembered, want %d", len(p.clients), maxPins)
+	if len(p.clients) != limit {
+		t.Errorf("%d clients are remembered, want %d", len(p.clients), limit)
 	}
 	for client, want := range map[netip.Addr]bool{first: false, first.Next(): true} {
 		if _, known := p.clients[client]; known != want {
@@ -120,4 +121,19 @@ func TestShorterAffinityAppliesToKnownClients(t *testing.T) {
 	p.set("ab", time.Minute)
 	p.wait(time.Minute)
 	p.wantConnection("b")
+}
+
+func TestStickyClientThatHasFallenBackStaysWhenAPreferredEndpointReturns(t *testing.T) {
+	p := newClockedPool(t, "", time.Hour)
+	near, far := netip.AddrPortFrom(netip.IPv6Loopback(), 'n'), netip.AddrPortFrom(netip.IPv6Loopback(), 'f')
+	route := Route{Fallback: []netip.AddrPort{far}, Affinity: time.Hour}
+	p.Update(route)
+	p.wantConnection("f")
+
+	route.Preferred = []netip.AddrPort{near}
+	p.Update(route)
+	p.wait(time.Minute)
+	p.wantConnection("f")
+	p.client = p.client.Next()
+	p.wantConnection("n")
 }

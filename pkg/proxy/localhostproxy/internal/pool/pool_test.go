@@ -132,7 +132,9 @@ func TestTrialsTakeTwoClientsASecondHoweverManyEndpointsFailUntilOneSucceeds(t *
 	}
 	p.wait(firstBackoff)
 	p.wantPicks("azzz")
-	p.wait(trialGap)
+	p.wait(499 * time.Millisecond)
+	p.wantPicks("z")
+	p.wait(time.Millisecond)
 	for _, name := range "bcda" {
 		p.Recover(p.wantPicks(string(name)))
 	}

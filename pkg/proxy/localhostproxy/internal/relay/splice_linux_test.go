@@ -3,6 +3,7 @@ package relay
 import (
 	"errors"
 	"io"
+	"runtime"
 	"testing"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
@@ -79,5 +80,13 @@ func TestSpliceThatMeetsAResetTellsWhetherAFINCameFirst(t *testing.T) {
 			t.Errorf("the client has sent a FIN: %t, and counts as finished: %t", finishFirst, c.client.finished)
 		}
 		c.Reset()
+	}
+}
+
+func TestBulkStreamsLeaveAProcessorWithoutAPipe(t *testing.T) {
+	pipes, err := sharedPipes()
+	nettest.Check(t, err)
+	if processors := runtime.GOMAXPROCS(0); cap(pipes) >= max(processors, 2) {
+		t.Errorf("%d processors have %d pipes", processors, cap(pipes))
 	}
 }

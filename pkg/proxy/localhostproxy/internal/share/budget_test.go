@@ -27,6 +27,15 @@ func TestGreedyServiceGetsLargeBuffersThenSmallOnesAndLeavesLargeOnesToTheNext(t
 	if len(first) < 2000 || first[0].allowed != large || first[100].allowed != least {
 		t.Errorf("it got %d streams, the first with %d bytes and a later one with %d", len(first), first[0].allowed, first[100].allowed)
 	}
+	inLargeBuffers := 0
+	for _, c := range first {
+		if c.allowed > least {
+			inLargeBuffers += c.allowed
+		}
+	}
+	if fifth := 256 * mebibyte / 5; inLargeBuffers > fifth || inLargeBuffers < fifth-large {
+		t.Errorf("it got %d MiB in large buffers, want a fifth of the budget", inLargeBuffers/mebibyte)
+	}
 	second := claimAll(b, "second")
 	if second[0].allowed != large {
 		t.Errorf("the next Service's first stream got %d bytes", second[0].allowed)
