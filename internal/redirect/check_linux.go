@@ -43,6 +43,10 @@ func (h *hook) check(ctx context.Context, socket, clusterIP netip.AddrPort) find
 
 func probeRelay(ctx context.Context, socket netip.AddrPort) error {
 	return localhostproxy.Probe(ctx, socket, func(fd int) error {
+		// Only connect reuses a port that is in TIME_WAIT, and a busy loopback may have no other.
+		if err := unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1); err != nil {
+			return err
+		}
 		// The hook leaves a socket alone that is bound to an address.
 		return syscall.Bind(fd, sockaddr.From(netip.AddrPortFrom(socket.Addr(), 0)))
 	})

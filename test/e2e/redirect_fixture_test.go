@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"os/exec"
 	"slices"
 
 	"github.com/onsi/gomega/types"
@@ -51,6 +52,14 @@ func (f redirectFixture) newPod(ctx context.Context, more ...string) *addonPod {
 	addon := f.addonNew(ctx, append(more, "--kernel-redirect", "--cgroup-root="+f.cgroup)...)
 	addon.command.Capabilities = cluster.BPFCapabilities
 	return addon
+}
+
+func needRelease() (program string) {
+	GinkgoHelper()
+	if _, err := exec.LookPath(addonReleased); err != nil {
+		skipLoudly(addonReleased + " is missing; run the suite through make, in a full clone")
+	}
+	return addonReleased
 }
 
 func (f redirectFixture) awaitRedirected(ctx context.Context, ports int) {

@@ -54,9 +54,8 @@ var _ = describeModes("add-on's kernel redirect in a rollout", []string{nftables
 		s := f.addServiceFor(ctx, pod)
 		f.besideRejectRules(ctx)
 		startReleased := func() *addonPod {
-			needProgram(addonReleased, "git, and use a full clone")
 			released := f.newPod(ctx, noDrain)
-			released.command.Path = addonReleased
+			released.command.Path = needRelease()
 			return released.start().awaitReady(ctx)
 		}
 		addon := startReleased()
