@@ -18,9 +18,9 @@ type announcing struct {
 	synced func()
 }
 
-func (a announcing) SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string,
+func (a announcing) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string,
 	changed []proxy.ServicePortName) {
-	a.Reconciler.SyncChanged(services, endpoints, topologyLabels, changed)
+	a.Reconciler.Sync(services, endpoints, topologyLabels, changed)
 	a.synced()
 }
 

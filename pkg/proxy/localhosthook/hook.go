@@ -25,11 +25,11 @@ import (
 
 // The program must have registered these gates.
 const (
-	// Gate serves TCP NodePorts on loopback from userspace, in every mode and
+	// gate serves TCP NodePorts on loopback from userspace, in every mode and
 	// without route_localnet.
-	Gate featuregate.Feature = "LocalhostNodePortUserspaceProxy"
-	// UDPGate does the same for UDP.
-	UDPGate featuregate.Feature = "LocalhostNodePortUDPProxy"
+	gate featuregate.Feature = "LocalhostNodePortUserspaceProxy"
+	// udpGate does the same for UDP.
+	udpGate featuregate.Feature = "LocalhostNodePortUDPProxy"
 )
 
 // drainTimeout is well inside a pod's default grace period of 30 seconds.
@@ -43,22 +43,26 @@ const maxDumps = 5
 type Set struct {
 	config  *kubeproxyconfig.KubeProxyConfiguration
 	udp     bool
-	proxies Proxies
+	proxies proxies
 }
 
-// NewSet returns nil unless [Gate] is enabled. It keeps a copy of config, whose
+// NewSet returns nil unless the feature gate is enabled. It keeps a copy of config, whose
 // NodePortAddresses must still be as the operator gave them: defaulting and
 // expansion make "primary" and an unset list look alike.
 func NewSet(logger klog.Logger, config *kubeproxyconfig.KubeProxyConfiguration, enabled func(featuregate.Feature) bool) *Set {
-	if !enabled(Gate) {
+	if !enabled(gate) {
 		return nil
 	}
 	if alpha := features.KubeProxyNFTablesLocalhostNodePorts; enabled(alpha) {
-		logger.Info("Two feature gates ask for localhost NodePorts; only one of them is used", "used", Gate, "ignored", alpha)
+		logger.Info("Two feature gates ask for localhost NodePorts; only one of them is used", "used", gate, "ignored", alpha)
 	}
 	warnOfRouteLocalnet(logger, utilsysctl.New())
-	FitMemory(logger)
-	return &Set{config: config.DeepCopy(), udp: enabled(UDPGate), proxies: Proxies{}}
+	fitMemory(logger)
+	return &Set{
+		config:  config.DeepCopy(),
+		udp:     enabled(udpGate),
+		proxies: proxies{},
+	}
 }
 
 // BackendAddresses returns the list that the proxiers' rules follow, before its
@@ -88,14 +92,15 @@ func (s *Set) Start(ctx context.Context, family v1.IPFamily, nodeName string, re
 		logger.Info("No loopback address is selected to serve NodePorts", "ipFamily", family)
 		return hook, nil
 	}
-	config.NodeName, config.UDP, config.Recorder = nodeName, s.udp, recorder
+	config.NodeName, config.Recorder = nodeName, recorder
+	config.UDP = s.udp
 	config.HandshakeMark = handshakeMark(s.config)
 	hook.mark, hook.guarded = config.HandshakeMark, guardedRanges(s.config, config.Addresses)
 	hook.proxy, err = localhostproxy.New(ctx, config)
 	if err != nil {
 		return nil, err
 	}
-	s.proxies.Add(logger, hook.proxy, config)
+	s.proxies.add(logger, hook.proxy, config)
 	hook.sockets = hook.proxy.Sockets
 	if s.udp && family == v1.IPv4Protocol {
 		hook.dumpsLeft = maxDumps
@@ -103,12 +108,15 @@ func (s *Set) Start(ctx context.Context, family v1.IPFamily, nodeName string, re
 	return hook, nil
 }
 
-// Run is [Proxies.Run] with kube-proxy's timeout. The ports serve until the end.
+// Run calls serve. Once that has returned or the process is told to stop, it gives the open
+// connections ten seconds to end. The ports serve until then. After a signal the result is nil.
 func (s *Set) Run(ctx context.Context, serve func() error) error {
 	if s == nil {
 		return serve()
 	}
-	return s.proxies.Run(ctx, drainTimeout, serve, func() {})
+	err := awaitStop(ctx, serve)
+	s.proxies.drain(ctx, drainTimeout, err)
+	return err
 }
 
 // Hook is one proxier's handle on the feature. The proxier's lock guards it.
@@ -116,33 +124,25 @@ type Hook struct {
 	logger    klog.Logger
 	family    v1.IPFamily
 	addresses []netip.Addr
-	// proxy and sockets are nil if there are no addresses.
+	// proxy is nil if there are no addresses.
 	proxy     *localhostproxy.Proxy
-	sockets   func() []localhostproxy.Socket
 	nodePorts nodePortIndex
 	// mark and guarded are for WriteGuard.
 	mark    uint32
 	guarded []netip.Prefix
 
+	// sockets is the proxy's method of that name.
+	sockets func() []localhostproxy.Socket
 	// dumpsLeft is how many more conntrack dumps ClearKernelFlows may use.
 	dumpsLeft int
 }
 
-// Proxy is for a caller that has maps of its own, in place of calling Sync. It
-// is nil if the family has no address to serve.
-func (h *Hook) Proxy() *localhostproxy.Proxy {
-	if h == nil {
-		return nil
-	}
-	return h.proxy
-}
-
 // Sync passes the proxier's state on. It must follow every update of the two
-// maps, with that update's results. See [localhostproxy.Proxy.SyncChanged].
+// maps, with that update's results. See [localhostproxy.Proxy.Sync].
 func (h *Hook) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string,
 	serviceUpdate proxy.UpdateServiceMapResult, endpointUpdate proxy.UpdateEndpointsMapResult) {
 	if h != nil && h.proxy != nil {
 		changed := h.nodePorts.update(services, serviceUpdate.UpdatedServices, endpointUpdate.UpdatedServices)
-		h.proxy.SyncChanged(services, endpoints, topologyLabels, changed)
+		h.proxy.Sync(services, endpoints, topologyLabels, changed)
 	}
 }

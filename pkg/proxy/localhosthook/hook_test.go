@@ -12,8 +12,8 @@ import (
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
 )
 
-func only(gate featuregate.Feature) func(featuregate.Feature) bool {
-	return func(asked featuregate.Feature) bool { return asked == gate }
+func only(on featuregate.Feature) func(featuregate.Feature) bool {
+	return func(asked featuregate.Feature) bool { return asked == on }
 }
 
 func TestBackendGetsTheListItGetsWithoutTheFeature(t *testing.T) {
@@ -26,7 +26,7 @@ func TestBackendGetsTheListItGetsWithoutTheFeature(t *testing.T) {
 		{kubeproxyconfig.ProxyModeIPTables, nil, nil},
 		{kubeproxyconfig.ProxyModeIPVS, nil, nil},
 	} {
-		set := NewSet(klog.Background(), &kubeproxyconfig.KubeProxyConfiguration{Mode: tc.mode, NodePortAddresses: tc.typed}, only(Gate))
+		set := NewSet(klog.Background(), &kubeproxyconfig.KubeProxyConfiguration{Mode: tc.mode, NodePortAddresses: tc.typed}, only(gate))
 		if got := set.BackendAddresses(); !slices.Equal(got, tc.want) {
 			t.Errorf("%s with %q: got %q, want %q", tc.mode, tc.typed, got, tc.want)
 		}
@@ -35,7 +35,7 @@ func TestBackendGetsTheListItGetsWithoutTheFeature(t *testing.T) {
 
 func TestPrimaryServesNothingEvenIfItExpandsToNothing(t *testing.T) {
 	config := &kubeproxyconfig.KubeProxyConfiguration{Mode: kubeproxyconfig.ProxyModeNFTables, NodePortAddresses: []string{"primary"}}
-	set := NewSet(klog.Background(), config, only(Gate))
+	set := NewSet(klog.Background(), config, only(gate))
 	config.NodePortAddresses = nil
 
 	hook, err := set.Start(t.Context(), v1.IPv4Protocol, "node", nil)
@@ -49,7 +49,7 @@ func TestPrimaryServesNothingEvenIfItExpandsToNothing(t *testing.T) {
 }
 
 func TestWithoutTheGateOnlyTheServerRuns(t *testing.T) {
-	set := NewSet(klog.Background(), &kubeproxyconfig.KubeProxyConfiguration{}, only(UDPGate))
+	set := NewSet(klog.Background(), &kubeproxyconfig.KubeProxyConfiguration{}, only("Another"))
 	hook, err := set.Start(t.Context(), v1.IPv4Protocol, "node", nil)
 	if hook != nil || err != nil {
 		t.Fatalf("Start returned %v, %v", hook, err)

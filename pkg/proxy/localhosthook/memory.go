@@ -14,11 +14,11 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
 
-// FitMemory keeps the process within its cgroup's limit, if it has one. That counts socket
+// fitMemory keeps the process within its cgroup's limit, if it has one. That counts socket
 // buffers too, and a process that reaches it with those is not killed: it hangs.
 // Streams get half. Go's runtime gets three quarters, unless GOMEMLIMIT says otherwise,
 // since the two seldom need all of theirs together.
-func FitMemory(logger klog.Logger) {
+func fitMemory(logger klog.Logger) {
 	limit, found := cgroupMemoryLimit(os.DirFS("/"))
 	if !found {
 		return

@@ -15,35 +15,35 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
 
-// Proxies has the localhost proxies of one process. Every Add comes before Run.
-type Proxies map[v1.IPFamily]*localhostproxy.Proxy
+// proxies has the localhost proxies of one process.
+type proxies map[v1.IPFamily]*localhostproxy.Proxy
 
-// Add takes a proxy, with the Config that it was made from.
-func (ps Proxies) Add(logger klog.Logger, proxy *localhostproxy.Proxy, config localhostproxy.Config) {
+// add takes a proxy, with the Config that it was made from.
+func (ps proxies) add(logger klog.Logger, proxy *localhostproxy.Proxy, config localhostproxy.Config) {
 	ps[config.Family] = proxy
 	logger.Info("Localhost NodePorts are served from userspace",
 		"ipFamily", config.Family, "addresses", config.Addresses, "udp", config.UDP)
 }
 
-// Run calls serve. Once that has returned or the process is told to stop, it calls
-// stopping, and gives the open connections until the timeout to end. After a signal
-// the result is nil, and serve goes on running, so that syncs can continue.
-func (ps Proxies) Run(ctx context.Context, timeout time.Duration, serve func() error, stopping func()) error {
+// awaitStop calls serve, and waits until that has returned or the process is told to stop. After a signal
+// the result is nil, and serve goes on running, so that syncs can continue. A further signal has its usual effect.
+func awaitStop(ctx context.Context, serve func() error) error {
 	signalled, stopCatching := signal.NotifyContext(ctx, syscall.SIGTERM, os.Interrupt)
+	defer stopCatching()
 	result := make(chan error, 1)
 	go func() { result <- serve() }()
-	var err error
 	select {
-	case err = <-result:
+	case err := <-result:
+		return err
 	case <-signalled.Done():
+		return nil
 	}
-	// From here a signal has its usual effect, and cuts the drain short.
-	stopCatching()
-	stopping()
-	klog.FromContext(ctx).Info("Exiting once the open localhost connections have ended", "timeout", timeout, "cause", err)
+}
 
+// drain gives the open connections until the timeout to end.
+func (ps proxies) drain(ctx context.Context, timeout time.Duration, cause error) {
+	klog.FromContext(ctx).Info("Exiting once the open localhost connections have ended", "timeout", timeout, "cause", cause)
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), timeout)
 	defer cancel()
 	localhostproxy.Shutdown(ctx, slices.Collect(maps.Values(ps))...)
-	return err
 }

@@ -25,7 +25,7 @@ const syncPause = 10 * time.Millisecond
 // names of the entries that have changed. It must not keep or edit the maps.
 // *localhostproxy.Proxy is one.
 type Reconciler interface {
-	SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap,
+	Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap,
 		topologyLabels map[string]string, changed []proxy.ServicePortName)
 }
 
@@ -127,7 +127,7 @@ func (p *Provider) syncReconcilers() bool {
 		for _, u := range updates {
 			changed = append(changed, f.apply(u)...)
 		}
-		f.reconciler.SyncChanged(f.services, f.endpoints, topologyLabels, changed)
+		f.reconciler.Sync(f.services, f.endpoints, topologyLabels, changed)
 	}
 	return true
 }

@@ -45,7 +45,7 @@ type recorder struct {
 	topology  map[string]string
 }
 
-func (r *recorder) SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topology map[string]string, _ []proxy.ServicePortName) {
+func (r *recorder) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topology map[string]string, _ []proxy.ServicePortName) {
 	*r = recorder{nil, r.syncs + 1, maps.Clone(services), maps.Clone(endpoints), maps.Clone(topology)}
 }
 

@@ -84,7 +84,7 @@ type changeChecker struct {
 	endpoints proxy.EndpointsMap
 }
 
-func (c *changeChecker) SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string,
+func (c *changeChecker) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string,
 	changed []proxy.ServicePortName) {
 	for name := range sets.KeySet(services).Union(sets.KeySet(c.services)).Delete(changed...) {
 		if services[name] != c.services[name] || !slices.Equal(endpoints[name], c.endpoints[name]) {
@@ -92,7 +92,7 @@ func (c *changeChecker) SyncChanged(services proxy.ServicePortMap, endpoints pro
 		}
 	}
 	c.services, c.endpoints = maps.Clone(services), maps.Clone(endpoints)
-	c.next.SyncChanged(services, endpoints, topologyLabels, changed)
+	c.next.Sync(services, endpoints, topologyLabels, changed)
 }
 
 // state has, for each Service port, a line about it and one per endpoint.
@@ -119,7 +119,7 @@ func describe(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, inclu
 // snapshot is a Reconciler that keeps a description of its last sync.
 type snapshot struct{ state state }
 
-func (s *snapshot) SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, _ map[string]string, _ []proxy.ServicePortName) {
+func (s *snapshot) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, _ map[string]string, _ []proxy.ServicePortName) {
 	s.state = describe(services, endpoints, func(types.NamespacedName) bool { return true })
 	for name := range endpoints {
 		if services[name] == nil {

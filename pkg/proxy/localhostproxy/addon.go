@@ -67,3 +67,21 @@ const (
 	// LacksFamily means that they have no address of its IP family.
 	LacksFamily
 )
+
+// planner is like nodePorts, for other sockets.
+type planner interface {
+	// update brings its targets in step with a sync.
+	update(*syncRun)
+	// claim adds the sockets that it asks for, whether or not their protocol is served.
+	claim(sockets map[Socket]*target)
+}
+
+// Events records those of one node.
+type Events = nodeEvents
+
+const (
+	// ReasonRecovered is that of the Event that ends a port's fault.
+	ReasonRecovered = reasonRecovered
+	// MaxPortEvents is how many ports that fail together get an Event each.
+	MaxPortEvents = maxPortEvents
+)

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"sync"
 
-	v1 "k8s.io/api/core/v1"
-
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/udp"
 )
@@ -14,8 +12,10 @@ import (
 // addonFilter keeps two kinds of client from the data path: those that only check whether
 // they arrive, and those that go round in a loop. A client's tag counts its passes.
 type addonFilter struct {
+	link.NoFilter
 	// These two report loops. The second is nil unless UDP is on.
-	tcp, udp *trafficReporter
+	tcp *tcpReporter
+	udp *udpReporter
 
 	// mu guards expected, which has the datagrams of the checks that are under way.
 	mu       sync.Mutex
@@ -24,10 +24,10 @@ type addonFilter struct {
 
 func newAddonFilter(p *Proxy) *addonFilter {
 	// With a log of their own, loops neither hide nor are hidden by a Service's other faults.
-	loops := &faultLog{}
-	f := &addonFilter{tcp: p.newTrafficReporter(loops, v1.ProtocolTCP), expected: map[string]chan struct{}{}}
+	loops := newReporting(p.logger, p.config)
+	f := &addonFilter{tcp: newTCPReporter(loops), expected: map[string]chan struct{}{}}
 	if p.config.UDP {
-		f.udp = p.newTrafficReporter(loops, v1.ProtocolUDP)
+		f.udp = newUDPReporter(loops)
 	}
 	return f
 }
@@ -63,30 +63,30 @@ func (f *addonFilter) PrepareDial(l link.Link, fd int) error {
 	return markPass(l, fd)
 }
 
-func (f *addonFilter) AdmitConnection(l link.Link, fd int) (passes uint8, admitted bool) {
-	passes = passesOfConnection(l.Port, fd)
-	if passes >= maxPasses {
-		reportLoop(f.tcp, l)
-		return 0, false
+func (f *addonFilter) AdmitConnection(l link.Link, fd int) (tagged link.Link, admitted bool) {
+	l.Tag = passesOfConnection(l.Port, fd)
+	if l.Tag >= maxPasses {
+		reportLoop(f.tcp.trafficReporter, l)
+		return l, false
 	}
-	return passes, true
+	return l, true
 }
 
 // AdmitDatagram gives datagrams with other passes a flow of their own, because NAT can give
 // one that has come round the address of an earlier client. That one's flow would send it
 // round for good.
-func (f *addonFilter) AdmitDatagram(l link.Link, payload, control []byte) (passes uint8, admitted bool) {
+func (f *addonFilter) AdmitDatagram(l link.Link, payload, control []byte) (tagged link.Link, admitted bool) {
 	if bytes.HasPrefix(payload, []byte(checkPrefix)) {
 		f.noteCheck(string(payload))
-		return 0, false
+		return l, false
 	}
-	passes = passesOfDatagram(control)
-	if passes >= maxPasses {
-		reportLoop(f.udp, l)
+	l.Tag = passesOfDatagram(control)
+	if l.Tag >= maxPasses {
+		reportLoop(f.udp.trafficReporter, l)
 		f.udp.Dropped(udp.NoFlow, 1)
-		return 0, false
+		return l, false
 	}
-	return passes, true
+	return l, true
 }
 
 func reportLoop(r *trafficReporter, l link.Link) {

@@ -42,7 +42,7 @@ func NewAddon(ctx context.Context, config Config, changed func()) (*Addon, error
 // extend starts a Proxy's data path, with the add-on's parts in it.
 func extend(p *Proxy, options ports.Options) (*Addon, error) {
 	a := &Addon{Proxy: p, clock: options.Clock, published: &publishedPorts{targets: targets{}}, filter: newAddonFilter(p)}
-	p.planners = append(p.planners, a.published)
+	p.further = a.published
 	a.SetFixesForHeld(nil)
 	p.knownFix = a.fixForHeld
 	options.Filter = a.filter

@@ -174,7 +174,7 @@ func TestPublishedSocketOpensOnTheNextSyncAndThenCostsNoSystemCall(t *testing.T)
 	given := maps.Clone(sockets)
 	f.addon.Publish(given)
 	clear(given)
-	f.proxy.SyncChanged(f.services, f.endpoints, f.topologyLabels, nil)
+	f.proxy.Sync(f.services, f.endpoints, f.topologyLabels, nil)
 	wantEqual(t, "answer", "a", f.who(addr))
 
 	// A sync that got to a socket would hang.

@@ -9,15 +9,15 @@ import (
 )
 
 const (
-	// ReasonRecovered is that of the Event that ends a port's fault.
-	ReasonRecovered = "LocalhostNodePortRecovered"
-	// MaxPortEvents is how many ports that fail together get an Event each. The rest
+	// reasonRecovered is that of the Event that ends a port's fault.
+	reasonRecovered = "LocalhostNodePortRecovered"
+	// maxPortEvents is how many ports that fail together get an Event each. The rest
 	// share one on the Node, since a single cause is usually behind them all.
-	MaxPortEvents = 10
+	maxPortEvents = 10
 )
 
-// Events records those of one node.
-type Events struct {
+// nodeEvents records the Events of one node.
+type nodeEvents struct {
 	// Recorder may be nil, for no Events.
 	Recorder events.EventRecorder
 	NodeName string
@@ -26,7 +26,7 @@ type Events struct {
 }
 
 // OnPort records an Event for the Service behind a socket. uid may be empty.
-func (e Events) OnPort(service types.NamespacedName, uid types.UID, socket Socket, eventType, reason, note string) {
+func (e nodeEvents) OnPort(service types.NamespacedName, uid types.UID, socket Socket, eventType, reason, note string) {
 	regarding := &v1.ObjectReference{
 		APIVersion: "v1",
 		Kind:       "Service",
@@ -40,7 +40,7 @@ func (e Events) OnPort(service types.NamespacedName, uid types.UID, socket Socke
 }
 
 // WarnOnNode records a warning for the Node. related may be nil.
-func (e Events) WarnOnNode(related *v1.ObjectReference, reason, note string) {
+func (e nodeEvents) WarnOnNode(related *v1.ObjectReference, reason, note string) {
 	if related == nil {
 		related = e.node()
 	}
@@ -48,11 +48,11 @@ func (e Events) WarnOnNode(related *v1.ObjectReference, reason, note string) {
 }
 
 // node has the name as its UID, as in the kubelet's Events, so that "kubectl describe" finds it.
-func (e Events) node() *v1.ObjectReference {
+func (e nodeEvents) node() *v1.ObjectReference {
 	return &v1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: e.NodeName, UID: types.UID(e.NodeName)}
 }
 
-func (e Events) record(regarding, related *v1.ObjectReference, eventType, reason, note string) {
+func (e nodeEvents) record(regarding, related *v1.ObjectReference, eventType, reason, note string) {
 	if e.Recorder != nil {
 		e.Recorder.Eventf(regarding, related, eventType, reason, e.Action, "%s", note)
 	}

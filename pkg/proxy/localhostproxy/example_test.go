@@ -39,10 +39,11 @@ func Example() {
 		return
 	}
 
-	// On each sync.
+	// On each sync. The two updates say which Services have changed.
 	services.Update(serviceChanges)
 	endpoints.Update(endpointChanges)
-	localhost.Sync(services, endpoints, topologyLabels)
+	var changed []proxy.ServicePortName
+	localhost.Sync(services, endpoints, topologyLabels, changed)
 
 	// On SIGTERM.
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)

@@ -43,7 +43,7 @@ type fixture struct {
 	table  *ports.Table
 	// dialer makes the test's TCP clients.
 	dialer net.Dialer
-	// namesChanges makes sync call SyncChanged.
+	// namesChanges is unset to have each sync look at every entry, as the first does.
 	namesChanges bool
 
 	log      ktesting.Buffer
@@ -188,7 +188,7 @@ func (f *fixture) service(edits ...edit) *v1.Service {
 func (f *fixture) sync() {
 	if !f.namesChanges {
 		f.flush()
-		f.proxy.Sync(f.services, f.endpoints, f.topologyLabels)
+		f.proxy.syncWhole(f.cluster)
 		return
 	}
 	services, endpoints := maps.Clone(f.services), maps.Clone(f.endpoints)
@@ -201,13 +201,16 @@ func (f *fixture) sync() {
 			}
 		}
 	}
-	f.proxy.SyncChanged(f.services, f.endpoints, f.topologyLabels, changed)
+	f.proxy.Sync(f.services, f.endpoints, f.topologyLabels, changed)
 }
 
-// withBothSyncs runs a test on a fixture that calls Sync, and on one that calls
-// SyncChanged.
+func (p *Proxy) syncWhole(c *cluster) {
+	p.sync(&syncRun{services: c.services, endpoints: c.endpoints, topologyLabels: c.topologyLabels, whole: true})
+}
+
+// withBothSyncs runs a test on a fixture whose syncs look at every entry, and on one that names the changes.
 func withBothSyncs(t *testing.T, test func(*testing.T, *fixture), options ...option) {
-	for name, namesChanges := range map[string]bool{"Sync": false, "SyncChanged": true} {
+	for name, namesChanges := range map[string]bool{"whole": false, "named": true} {
 		t.Run(name, func(t *testing.T) {
 			f := start(t, options...)
 			f.namesChanges = namesChanges
@@ -293,7 +296,8 @@ func (f *fixture) wantLogged(times int, text string) {
 var ownRegistry = sync.OnceValue(func() metrics.Gatherer {
 	registry := metrics.NewKubeRegistry()
 	registry.MustRegister(listeners, listenerFailures, unservedPorts, connections, activeConnections,
-		relayedBytes, dialFailures, dialDuration, droppedDatagrams, evictedFlows, syncDuration)
+		relayedBytes, dialFailures, dialDuration, syncDuration)
+	registry.MustRegister(droppedDatagrams, evictedFlows)
 	return registry
 })
 

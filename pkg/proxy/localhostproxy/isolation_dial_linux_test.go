@@ -89,7 +89,7 @@ func TestOneGoodEndpointAmongAThousandServesEveryClientAtLittleCost(t *testing.T
 
 // stuckDials holds up each dial for one Service, as a connect that takes long would.
 type stuckDials struct {
-	link.AdmitAll
+	link.NoFilter
 	service        string
 	stuck, release chan struct{}
 }

@@ -10,7 +10,7 @@ import (
 
 // handshakeMarker is the filter that applies Config.HandshakeMark.
 type handshakeMarker struct {
-	link.AdmitAll
+	link.NoFilter
 	mark uint32
 }
 
@@ -21,9 +21,8 @@ func (m handshakeMarker) PreparePort(port link.Socket, fd int) error {
 	return os.NewSyscallError("setsockopt", unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, int(m.mark)))
 }
 
-func (handshakeMarker) AdmitConnection(_ link.Link, fd int) (tag uint8, admitted bool) {
+func (handshakeMarker) PrepareClient(fd int) {
 	// The socket has inherited the mark, which may mean something else on a later packet.
 	// This takes no more privilege than setting it did.
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, 0)
-	return 0, true
 }

@@ -85,7 +85,8 @@ var (
 // shows none of the series.
 var registerMetrics = sync.OnceFunc(func() {
 	legacyregistry.MustRegister(listeners, listenerFailures, unservedPorts, connections, activeConnections,
-		relayedBytes, dialFailures, dialDuration, droppedDatagrams, evictedFlows, syncDuration)
+		relayedBytes, dialFailures, dialDuration, syncDuration)
+	legacyregistry.MustRegister(droppedDatagrams, evictedFlows)
 	legacyregistry.RawMustRegister(
 		metrics.NewGaugeFunc(&metrics.GaugeOpts{
 			Subsystem:      subsystem,

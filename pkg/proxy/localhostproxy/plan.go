@@ -10,15 +10,8 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/ports"
 )
 
-// planner says which sockets should lead to which Service ports. It touches no socket.
-type planner interface {
-	// update brings its targets in step with a sync.
-	update(*syncRun)
-	// claim adds the sockets that it asks for, whether or not their protocol is served.
-	claim(sockets map[Socket]*target)
-}
-
-// nodePorts is the planner that asks for each NodePort on each address.
+// nodePorts says which sockets should lead to which Service ports: each NodePort on each address.
+// It touches no socket.
 type nodePorts struct {
 	addresses []netip.Addr
 	targets   targets
@@ -73,8 +66,9 @@ func (n *nodePorts) claim(sockets map[Socket]*target) {
 // claims returns what each socket leads to, whether or not its protocol is served.
 func (p *Proxy) claims() map[Socket]*target {
 	sockets := map[Socket]*target{}
-	for _, planner := range p.planners {
-		planner.claim(sockets)
+	p.nodePorts.claim(sockets)
+	if p.further != nil {
+		p.further.claim(sockets)
 	}
 	return sockets
 }

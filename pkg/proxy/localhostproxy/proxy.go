@@ -10,7 +10,6 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/client-go/tools/events"
 	"k8s.io/klog/v2"
 	"k8s.io/kubernetes/pkg/proxy"
 
@@ -18,55 +17,6 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/ports"
 )
-
-// Config says what a Proxy serves. [ConfigFor] starts one from kube-proxy's
-// configuration.
-type Config struct {
-	// Family is the IP family of the Services and of Addresses.
-	Family v1.IPFamily
-	// Addresses are the loopback addresses that serve every NodePort.
-	Addresses []netip.Addr
-	// NodeName is matched against topology hints, and named in Events.
-	NodeName string
-	// UDP serves UDP NodePorts as well as TCP ones.
-	UDP bool
-	// Recorder gets an Event when a port cannot be bound, and when it can again.
-	// Nil means no Events.
-	Recorder events.EventRecorder
-	// BindGrace is how long a port may fail to bind before that is reported.
-	// Zero means 3 seconds.
-	BindGrace time.Duration
-	// HandshakeMark, unless zero, is the packet mark of the ports' SYN-ACKs, by which a rule
-	// can tell them from another program's. It takes CAP_NET_ADMIN.
-	HandshakeMark uint32
-
-	// replacesKernelUDP is set where the kernel would serve UDP on Addresses if
-	// this Proxy were not in use.
-	replacesKernelUDP bool
-}
-
-func (c *Config) serves(protocol v1.Protocol) bool {
-	return protocol == v1.ProtocolTCP || protocol == v1.ProtocolUDP && c.UDP
-}
-
-// Socket is an address and protocol to listen on.
-type Socket struct {
-	Address  netip.AddrPort
-	Protocol v1.Protocol
-}
-
-// String returns a form like "127.0.0.1:30080/TCP".
-func (s Socket) String() string {
-	return s.inner().String()
-}
-
-func (s Socket) inner() link.Socket {
-	return link.Socket{Address: s.Address, Protocol: link.Protocol(s.Protocol)}
-}
-
-func socketOf(s link.Socket) Socket {
-	return Socket{Address: s.Address, Protocol: v1.Protocol(s.Protocol)}
-}
 
 // dataPath is a ports.Table, which exists on Linux only.
 type dataPath interface {
@@ -79,7 +29,7 @@ type dataPath interface {
 }
 
 // Proxy serves the NodePorts of one IP family. Its methods are safe for
-// concurrent use. A nil Proxy serves nothing: the syncs and Shutdown accept one,
+// concurrent use. A nil Proxy serves nothing: Sync and Shutdown accept one,
 // so that a proxier need not check.
 type Proxy struct {
 	config  Config
@@ -88,13 +38,14 @@ type Proxy struct {
 	shuffle func([]netip.AddrPort)
 	// changed is called after each sync, and each change of a port's state. It must not block.
 	changed func()
-	// knownFix may give a better fix for an unbound port than its error does. It must not block.
+	// knownFix, unless nil, may give a better fix for an unbound port than its error does. It must not block.
 	knownFix func(ports.Port) string
 
 	// syncMu orders syncs, and guards the fields below. Traffic does not wait for it.
-	syncMu sync.Mutex
-	// planners each ask for some sockets. Where two ask for the same, the later one gets it.
-	planners []planner
+	syncMu    sync.Mutex
+	nodePorts *nodePorts
+	// further, unless nil, asks for more sockets, and gets those that both ask for.
+	further planner
 	// topologyLabels is nil until the first sync.
 	topologyLabels map[string]string
 	// skipped is what the metrics show of the NodePorts that get no socket.
@@ -131,31 +82,24 @@ func newProxy(ctx context.Context, config Config) (*Proxy, error) {
 	registerMetrics()
 	meterSkipped(config.Family, nil, nil)
 	return &Proxy{
-		config:   config,
-		logger:   klog.LoggerWithValues(klog.FromContext(ctx), "ipFamily", config.Family),
-		shuffle:  newShuffle(),
-		changed:  func() {},
-		knownFix: func(ports.Port) string { return "" },
-		planners: []planner{&nodePorts{addresses: config.Addresses, targets: targets{}}},
+		config:    config,
+		logger:    klog.LoggerWithValues(klog.FromContext(ctx), "ipFamily", config.Family),
+		shuffle:   newShuffle(),
+		changed:   func() {},
+		nodePorts: &nodePorts{addresses: config.Addresses, targets: targets{}},
 	}, nil
 }
 
-// Sync makes the open sockets and their endpoints match the given state, which
-// must be whole even if the caller's own sync is partial. A Sync that changes
+// Sync makes the open sockets and their endpoints match the given state, which must be
+// whole even if the caller's own sync is partial. changed names the Service ports that have
+// been added, replaced or removed in either map since the last sync. Only the first sync, or a
+// change of sockets or of topology, costs time for the other entries. A Sync that changes
 // nothing makes no system call.
 //
-// Sync keeps no reference to the maps or their slices. It finds changes by
-// comparing their elements with ==, so these must be pointers to values that
-// are replaced rather than edited, as those from the change trackers are.
-func (p *Proxy) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string) {
-	p.sync(&syncRun{services: services, endpoints: endpoints, topologyLabels: topologyLabels, whole: true})
-}
-
-// SyncChanged is [Proxy.Sync] for a caller that knows which Service ports have
-// been added, replaced or removed in either map since the last sync. The maps
-// must still be whole, but only a change of sockets or of topology then costs
-// time for each entry.
-func (p *Proxy) SyncChanged(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string,
+// Sync keeps no reference to the maps or their slices. It compares their elements with ==,
+// so these must be pointers to values that are replaced rather than edited, as those from
+// the change trackers are.
+func (p *Proxy) Sync(services proxy.ServicePortMap, endpoints proxy.EndpointsMap, topologyLabels map[string]string,
 	changed []proxy.ServicePortName) {
 	p.sync(&syncRun{services: services, endpoints: endpoints, topologyLabels: topologyLabels, changed: changed})
 }
@@ -178,8 +122,9 @@ func (p *Proxy) sync(run *syncRun) {
 		run.whole, run.topologyChanged = true, true
 	}
 
-	for _, planner := range p.planners {
-		planner.update(run)
+	p.nodePorts.update(run)
+	if p.further != nil {
+		p.further.update(run)
 	}
 	if run.replan {
 		p.applyPlan()

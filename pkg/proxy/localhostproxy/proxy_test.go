@@ -32,7 +32,6 @@ func TestNilProxyNeedsNoCheck(t *testing.T) {
 		}
 	}()
 	var p *Proxy
-	p.Sync(nil, nil, nil)
-	p.SyncChanged(nil, nil, nil, nil)
+	p.Sync(nil, nil, nil, nil)
 	Shutdown(t.Context(), p)
 }

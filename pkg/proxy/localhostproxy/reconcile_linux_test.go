@@ -98,7 +98,10 @@ func TestSocketsMatchTheClusterAfterAnyChanges(t *testing.T) {
 	for seed := range uint64(6) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			random := rand.New(rand.NewPCG(seed, 0))
-			f := start(t, func(s *settings) { s.Config.UDP, s.Addresses = seed > 0, parseAddrs("127.0.0.1 127.0.0.2") })
+			f := start(t, func(s *settings) {
+				s.Addresses = parseAddrs("127.0.0.1 127.0.0.2")
+				s.Config.UDP = seed > 0
+			})
 			f.namesChanges = seed >= 4
 			pods := map[string]pod{"a": f.pod("a"), "b": f.pod("b"), "c": f.pod("c")}
 			ports := []uint16{nextNodePort(), nextNodePort(), nextNodePort(), nextNodePort(), nextNodePort()}
@@ -189,12 +192,12 @@ func testUnchangedSyncTouchesNoSocket(t *testing.T, f *fixture) {
 	wantEqual(t, "descriptors after a change of endpoints", before, descriptors(t))
 }
 
-func TestSyncChangedLooksFurtherThanItsNamesOnlyWhenItMust(t *testing.T) {
+func TestSyncLooksFurtherThanItsNamesOnlyWhenItMust(t *testing.T) {
 	f := start(t)
 	service, east, west := f.service(), f.pod("east"), f.pod("west")
 	syncNothing := func() {
 		f.flush()
-		f.proxy.SyncChanged(f.services, f.endpoints, f.topologyLabels, nil)
+		f.proxy.Sync(f.services, f.endpoints, f.topologyLabels, nil)
 	}
 	f.put(service, east)
 	syncNothing()
@@ -252,13 +255,13 @@ func BenchmarkSync(b *testing.B) {
 			p, err := New(klog.NewContext(context.Background(), klog.Logger{}), Config{Family: v1.IPv4Protocol, Addresses: parseAddrs("127.0.0.1")})
 			check(b, err)
 			defer stopNow(p)
-			p.Sync(c.services, c.endpoints, nil)
+			p.syncWhole(c)
 			wantEqual(b, "bound sockets", size.nodePorts, len(p.Sockets()))
 
 			b.Run("unchanged", func(b *testing.B) {
 				b.ReportAllocs()
 				for b.Loop() {
-					p.Sync(c.services, c.endpoints, nil)
+					p.syncWhole(c)
 				}
 			})
 			b.Run("one-slice", func(b *testing.B) {
@@ -268,7 +271,7 @@ func BenchmarkSync(b *testing.B) {
 					c.put(c.stored["web-0"], pods[first:first+10]...)
 					c.flush()
 					b.StartTimer()
-					p.Sync(c.services, c.endpoints, nil)
+					p.syncWhole(c)
 				}
 			})
 		})

@@ -13,7 +13,7 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/nettest"
 )
 
-func shortGrace(s *settings) { s.Config.BindGrace = 10 * time.Millisecond }
+func shortGrace(s *settings) { s.Options.BindGrace = 10 * time.Millisecond }
 
 func TestBusyPortIsReportedOnceAndTakenOnRelease(t *testing.T) {
 	f := start(t, shortGrace)
@@ -51,7 +51,7 @@ func (f *fixture) wantAnswerWithinASecond(addr netip.AddrPort) {
 }
 
 func TestPortThatIsBusyOnlyBrieflyIsNotReported(t *testing.T) {
-	f := start(t, withUDP, func(s *settings) { s.Config.BindGrace = never })
+	f := start(t, withUDP, func(s *settings) { s.Options.BindGrace = never })
 	service := f.service(overUDP)
 	squatter := f.listenUDP(f.addr(service))
 	addr := f.set(service, f.pod("a"))
@@ -76,7 +76,7 @@ func TestBusyPortIsReportedToEachServiceThatGetsIt(t *testing.T) {
 
 func TestManyBusyPortsShareAReportAndAllRecover(t *testing.T) {
 	const ports = 100
-	f := start(t, func(s *settings) { s.Config.BindGrace = time.Hour })
+	f := start(t, func(s *settings) { s.Options.BindGrace = time.Hour })
 	a := f.pod("a")
 	var squatters []*net.TCPListener
 	var last *v1.Service
@@ -88,13 +88,13 @@ func TestManyBusyPortsShareAReportAndAllRecover(t *testing.T) {
 	f.sync()
 	f.advance(time.Hour)
 	f.wantAtLeast("listener_creation_failures_total", f.metric("listener_creation_failures_total")+3*ports)
-	f.wantLogged(MaxPortEvents+1, "ERROR")
+	f.wantLogged(maxPortEvents+1, "ERROR")
 	wantEqual(t, "Events", 11, len(f.recorder.Events))
 	var events strings.Builder
-	for range MaxPortEvents + 1 {
+	for range maxPortEvents + 1 {
 		events.WriteString(<-f.recorder.Events)
 	}
-	wantMentions(t, events.String(), fmt.Sprint(ports-MaxPortEvents, " more"))
+	wantMentions(t, events.String(), fmt.Sprint(ports-maxPortEvents, " more"))
 
 	for _, squatter := range squatters {
 		check(t, squatter.Close())

@@ -34,25 +34,20 @@ var outageEffects = map[ports.State]string{
 
 // portReporter turns what happens to ports into metrics, logs and Events.
 type portReporter struct {
-	logger   klog.Logger
-	events   Events
-	family   v1.IPFamily
+	*reporting
+	events   nodeEvents
 	changed  func()
 	knownFix func(ports.Port) string
-	faults   *faultLog
 	// reported has the unbound ports that have had an Event of their own.
 	reported map[link.Socket]bool
 }
 
-func (p *Proxy) newPortReporter(faults *faultLog) *portReporter {
+func newPortReporter(common *reporting) *portReporter {
 	return &portReporter{
-		logger:   p.logger,
-		events:   Events{Recorder: p.config.Recorder, NodeName: p.config.NodeName, Action: "Bind"},
-		family:   p.config.Family,
-		changed:  p.changed,
-		knownFix: p.knownFix,
-		faults:   faults,
-		reported: map[link.Socket]bool{},
+		reporting: common,
+		events:    nodeEvents{Recorder: common.config.Recorder, NodeName: common.config.NodeName, Action: "Bind"},
+		changed:   func() {},
+		reported:  map[link.Socket]bool{},
 	}
 }
 
@@ -64,7 +59,7 @@ func (r *portReporter) StateChanged(p ports.Port, from ports.State) {
 	if r.reported[p.Socket] && p.State.Bound() {
 		r.logger.Info("Bound a localhost port that was unavailable", "socket", p.Socket, "service", service)
 		note := fmt.Sprintf("Service %s has %s on node %s again.", service, p.Socket, r.events.NodeName)
-		r.event(p, v1.EventTypeNormal, ReasonRecovered, note)
+		r.event(p, v1.EventTypeNormal, reasonRecovered, note)
 	}
 	delete(r.reported, p.Socket)
 	r.logOutage(p)
@@ -81,10 +76,10 @@ func (r *portReporter) logOutage(p ports.Port) {
 // count moves the gauges that include a port in this state.
 func (r *portReporter) count(protocol link.Protocol, state ports.State, change float64) {
 	if state.Bound() {
-		listeners.WithLabelValues(string(r.family), string(protocol)).Add(change)
+		listeners.WithLabelValues(string(r.config.Family), string(protocol)).Add(change)
 	}
 	if reason, unserved := unservedReasons[state]; unserved {
-		unservedPorts.WithLabelValues(string(r.family), string(protocol), reason).Add(change)
+		unservedPorts.WithLabelValues(string(r.config.Family), string(protocol), reason).Add(change)
 	}
 }
 
@@ -94,22 +89,25 @@ func (r *portReporter) Moved(p ports.Port) {
 }
 
 func (r *portReporter) BindFailed(p ports.Port) {
-	listenerFailures.WithLabelValues(string(r.family), string(p.Socket.Protocol)).Inc()
+	listenerFailures.WithLabelValues(string(r.config.Family), string(p.Socket.Protocol)).Inc()
 }
 
 func (r *portReporter) Overdue(overdue []ports.Port) {
 	node := r.events.NodeName
-	for _, p := range overdue[:min(len(overdue), MaxPortEvents)] {
+	for _, p := range overdue[:min(len(overdue), maxPortEvents)] {
 		r.reported[p.Socket] = true
-		service, fix := refTo(p.Service), cmp.Or(r.knownFix(p), fixForBind(p.Socket.Address, p.Cause))
+		service, fix := refTo(p.Service), fixForBind(p.Socket.Address, p.Cause)
+		if r.knownFix != nil {
+			fix = cmp.Or(r.knownFix(p), fix)
+		}
 		r.logger.Error(p.Cause, "Cannot serve a port on localhost; still trying", "socket", p.Socket, "service", service, "fix", fix)
 		note := fmt.Sprintf("Service %s is not served at %s on node %s: %v. %s", service, p.Socket, node, p.Cause, fix)
 		r.event(p, v1.EventTypeWarning, reasonPortUnavailable, note)
 	}
-	more := len(overdue) - MaxPortEvents
+	more := len(overdue) - maxPortEvents
 	if more > 0 {
-		r.logger.Error(overdue[MaxPortEvents].Cause, "Cannot serve many more ports on localhost; still trying", "ports", more)
-		note := fmt.Sprintf("%d more %s ports cannot be bound on node %s.", more, r.family, node)
+		r.logger.Error(overdue[maxPortEvents].Cause, "Cannot serve many more ports on localhost; still trying", "ports", more)
+		note := fmt.Sprintf("%d more %s ports cannot be bound on node %s.", more, r.config.Family, node)
 		r.events.WarnOnNode(nil, reasonPortUnavailable, note+" Check whether a second localhost proxy runs there.")
 	}
 }

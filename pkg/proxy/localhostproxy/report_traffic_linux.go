@@ -6,76 +6,66 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-	v1 "k8s.io/api/core/v1"
 	"k8s.io/component-base/metrics"
 	"k8s.io/klog/v2"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/relay"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/share"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/udp"
 )
 
 const noEndpointAnswers = "No endpoint of a Service answers on behalf of a localhost client; " +
 	"check its pods, its targetPort and network policies"
 
+// reporting is what the reporters of one IP family share.
+type reporting struct {
+	logger klog.Logger
+	config Config
+	faults faultLog
+}
+
+func newReporting(logger klog.Logger, config Config) *reporting {
+	return &reporting{logger: logger, config: config}
+}
+
 // trafficReporter turns what happens to one protocol's clients into metrics and
 // logs. Looking its series up once keeps label hashing off the data path, and
 // shows each from the start, at zero.
 type trafficReporter struct {
-	logger   klog.Logger
-	faults   *faultLog
+	*reporting
 	protocol link.Protocol
 
 	active                                            metrics.GaugeMetric
 	sent                                              [2]metrics.CounterMetric
 	connected, endpointsFailed, overLimit, localError metrics.CounterMetric
 	refused, silent, unreachable                      metrics.CounterMetric
-	// TCP has the first of these, and UDP the others.
-	dialTime metrics.ObserverMetric
-	evicted  metrics.CounterMetric
-	dropped  map[udp.Drop]metrics.CounterMetric
 }
 
-func (p *Proxy) newTrafficReporter(faults *faultLog, protocol v1.Protocol) *trafficReporter {
-	labels := []string{string(p.config.Family), string(protocol)}
-	series := func(vec *metrics.CounterVec, label string) metrics.CounterMetric {
-		return vec.WithLabelValues(append(labels, label)...)
-	}
-	r := &trafficReporter{
-		logger:          p.logger,
-		faults:          faults,
-		protocol:        link.Protocol(protocol),
-		active:          activeConnections.WithLabelValues(labels...),
-		connected:       series(connections, "connected"),
-		endpointsFailed: series(connections, "endpoints_failed"),
-		overLimit:       series(connections, "over_limit"),
-		localError:      series(connections, "local_error"),
-		refused:         series(dialFailures, "refused"),
-		silent:          series(dialFailures, "timeout"),
-		unreachable:     series(dialFailures, "unreachable"),
-	}
-	r.sent[link.ToClient] = series(relayedBytes, "to_client")
-	r.sent[link.ToEndpoint] = series(relayedBytes, "to_endpoint")
-	if protocol == v1.ProtocolTCP {
-		r.dialTime = dialDuration.WithLabelValues(labels...)
-	} else {
-		r.evicted = evictedFlows.WithLabelValues(labels...)
-		r.dropped = map[udp.Drop]metrics.CounterMetric{
-			udp.NoFlow:     series(droppedDatagrams, "no_flow"),
-			udp.Rejected:   series(droppedDatagrams, "endpoint_failed"),
-			udp.SendFailed: series(droppedDatagrams, "send_failed"),
-			udp.QueueFull:  series(droppedDatagrams, "queue_full"),
-		}
-	}
+func newTrafficReporter(common *reporting, protocol link.Protocol) *trafficReporter {
+	r := &trafficReporter{reporting: common, protocol: protocol}
+	r.active = activeConnections.WithLabelValues(r.labels()...)
+	r.connected = connections.WithLabelValues(r.labels("connected")...)
+	r.endpointsFailed = connections.WithLabelValues(r.labels("endpoints_failed")...)
+	r.overLimit = connections.WithLabelValues(r.labels("over_limit")...)
+	r.localError = connections.WithLabelValues(r.labels("local_error")...)
+	r.refused = dialFailures.WithLabelValues(r.labels("refused")...)
+	r.silent = dialFailures.WithLabelValues(r.labels("timeout")...)
+	r.unreachable = dialFailures.WithLabelValues(r.labels("unreachable")...)
+	r.sent[link.ToClient] = relayedBytes.WithLabelValues(r.labels("to_client")...)
+	r.sent[link.ToEndpoint] = relayedBytes.WithLabelValues(r.labels("to_endpoint")...)
+
 	// The ports' series show from the start too.
-	listeners.WithLabelValues(labels...)
-	listenerFailures.WithLabelValues(labels...)
+	listeners.WithLabelValues(r.labels()...)
+	listenerFailures.WithLabelValues(r.labels()...)
 	for _, reason := range unservedReasons {
-		unservedPorts.WithLabelValues(append(labels, reason)...)
+		unservedPorts.WithLabelValues(r.labels(reason)...)
 	}
 	return r
+}
+
+// labels returns the values of ip_family and protocol, and then any others.
+func (r *trafficReporter) labels(others ...string) []string {
+	return append([]string{string(r.config.Family), string(r.protocol)}, others...)
 }
 
 func (r *trafficReporter) Active(change int) {
@@ -86,46 +76,8 @@ func (r *trafficReporter) Sent(to link.Direction, bytes int) {
 	r.sent[to].Add(float64(bytes))
 }
 
-func (r *trafficReporter) Dropped(why udp.Drop, datagrams int) {
-	r.dropped[why].Add(float64(datagrams))
-}
-
-func (r *trafficReporter) Evicted() {
-	r.evicted.Inc()
-}
-
 func (r *trafficReporter) socket(port netip.AddrPort) link.Socket {
 	return link.Socket{Address: port, Protocol: r.protocol}
-}
-
-func (r *trafficReporter) Connected(l link.Link, took time.Duration) {
-	r.connected.Inc()
-	r.dialTime.Observe(took.Seconds())
-	if logger := r.logger.V(4); logger.Enabled() {
-		logger.Info("Connected a localhost client",
-			"client", l.Client, "socket", r.socket(l.Port), "service", refTo(l.Service), "endpoint", l.Endpoint)
-	}
-}
-
-func (r *trafficReporter) Opened(l link.Link) {
-	r.connected.Inc()
-	if logger := r.logger.V(4); logger.Enabled() {
-		logger.Info("Opened a localhost UDP flow",
-			"client", l.Client, "socket", r.socket(l.Port), "service", refTo(l.Service), "endpoint", l.Endpoint)
-	}
-}
-
-func (r *trafficReporter) Ended(l link.Link, e relay.Ending) {
-	logger := r.logger.V(4)
-	if !logger.Enabled() {
-		return
-	}
-	how := "reset"
-	if e.Clean {
-		how = "closed"
-	}
-	logger.Info("Localhost connection ended",
-		"client", l.Client, "service", refTo(l.Service), "how", how, "bytesToEndpoint", e.ToEndpoint, "bytesToClient", e.ToClient)
 }
 
 func (r *trafficReporter) EndpointFailed(l link.Link, err error) {
@@ -174,21 +126,6 @@ func (r *trafficReporter) reportLimit(service link.Service, err error) {
 	}
 }
 
-func (r *trafficReporter) Crowded(service link.Service, port netip.AddrPort) {
-	if logger, due := r.loggerFor(atLimit, service); due {
-		logger.Error(nil, "Leaving a Service's localhost clients in the accept queue, because those that wait for its pods "+
-			"have its share of the open files (RLIMIT_NOFILE) or of the memory; check that its pods answer",
-			"socket", r.socket(port), "openFilesLimit", sock.OpenFilesLimit())
-	}
-}
-
-func (r *trafficReporter) HeldBack(service link.Service) {
-	if logger, due := r.loggerFor(heldBack, service); due {
-		logger.Error(nil, "Giving a Service's localhost streams small buffers, because stalled ones hold its share of the memory; "+
-			"check that its clients and pods read, or raise the memory limit")
-	}
-}
-
 func (r *trafficReporter) reportMemoryLimit(service link.Service, err error) {
 	if logger, due := r.loggerFor(outOfMemory, service); due {
 		logger.Error(err, "Turning a Service's localhost clients away at its share of the memory; "+
@@ -206,12 +143,5 @@ func (r *trafficReporter) reportShortage(service link.Service, err error) {
 func (r *trafficReporter) AllFailing(l link.Link, err error) {
 	if logger, due := r.loggerFor(allFailing, l.Service); due {
 		logger.Error(err, noEndpointAnswers, "socket", r.socket(l.Port))
-	}
-}
-
-func (r *trafficReporter) AcceptFailed(port netip.AddrPort, err error) {
-	failures := r.faults.count(fault{kind: acceptFailing}, time.Now())
-	if failures > 0 {
-		r.logger.Error(err, "Cannot accept localhost connections; still trying", "socket", r.socket(port), "failures", failures)
 	}
 }

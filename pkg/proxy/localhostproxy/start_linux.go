@@ -1,8 +1,6 @@
 package localhostproxy
 
 import (
-	v1 "k8s.io/api/core/v1"
-
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/ports"
 )
 
@@ -20,10 +18,12 @@ func (p *Proxy) startTable(options ports.Options) (*ports.Table, error) {
 	if p.config.BindGrace != 0 {
 		options.BindGrace = p.config.BindGrace
 	}
-	faults := &faultLog{}
-	observers := ports.Observers{Ports: p.newPortReporter(faults), TCP: p.newTrafficReporter(faults, v1.ProtocolTCP)}
+	common := newReporting(p.logger, p.config)
+	portReporter := newPortReporter(common)
+	portReporter.changed, portReporter.knownFix = p.changed, p.knownFix
+	observers := ports.Observers{Ports: portReporter, TCP: newTCPReporter(common)}
 	if p.config.UDP {
-		observers.UDP = p.newTrafficReporter(faults, v1.ProtocolUDP)
+		observers.UDP = newUDPReporter(common)
 	}
 	table, err := ports.New(options, observers)
 	p.path = table

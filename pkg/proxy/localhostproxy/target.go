@@ -75,10 +75,8 @@ func (all targets) keep(run *syncRun, name proxy.ServicePortName, scopeOf func(p
 		run.emptied[t.Pool] = route
 		return
 	}
-	changed := t.Pool.Update(route)
-	if changed {
-		run.reviewed = append(run.reviewed, t.Pool)
-	}
+	t.Pool.Update(route)
+	run.reviewed = append(run.reviewed, t.Pool)
 }
 
 // drop removes a target, if there is one.

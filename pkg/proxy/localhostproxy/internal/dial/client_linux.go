@@ -68,7 +68,8 @@ func (d *Dialer) NewClient(l link.Link, conn *sock.Conn, endpoints *pool.Pool, w
 }
 
 func (d *Dialer) newClient(l link.Link, conn *sock.Conn, endpoints *pool.Pool, waited time.Duration) *Client {
-	c := &Client{dialer: d, link: l, conn: conn, pool: endpoints, began: d.Clock.Now().Add(-waited), epoch: endpoints.Epoch()}
+	c := &Client{dialer: d, link: l, conn: conn, pool: endpoints, began: d.Clock.Now().Add(-waited)}
+	c.epoch = endpoints.Epoch()
 	c.countDescriptors()
 	return c
 }

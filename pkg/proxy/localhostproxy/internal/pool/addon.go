@@ -16,6 +16,13 @@ const (
 	rejectionGap = 2 * time.Second
 )
 
+// GiveUp notes that a UDP client has reached no endpoint.
+func (p *Pool) GiveUp(cause error, now time.Time) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.failure, p.failedAt = cause, now
+}
+
 // Failure returns the cause of the last GiveUp, unless an endpoint has answered or arrived
 // since, or that was long ago. Many UDP servers never answer, so it also ends with
 // a later datagram that was not rejected.

@@ -30,18 +30,6 @@ func (p *Pool) Fail(addr netip.AddrPort, now time.Time) {
 	}
 }
 
-// Shun is Fail for a probe. It never lengthens a back-off, since probes come
-// often and cost no client anything.
-func (p *Pool) Shun(addr netip.AddrPort, began Epoch, now time.Time) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	defer p.tellIfChanged(p.condition())
-	e := p.member(addr)
-	if e != nil && e.penalty == nil && began == p.epoch {
-		e.penalise(now)
-	}
-}
-
 func (e *endpoint) penalise(now time.Time) {
 	switch {
 	case e.penalty == nil:
@@ -68,9 +56,8 @@ func (p *Pool) Recover(addr netip.AddrPort) {
 	if e == nil {
 		return
 	}
-	p.lastAnswered, p.proven = addr, true
-	p.epoch++
-	p.outage = outage{}
+	p.lastAnswered = addr
+	p.endOutage()
 	if e.penalty != nil {
 		e.pardon()
 		// The others may be back too.
@@ -105,11 +92,4 @@ func (t *tier) trial(now time.Time, usable Filter) *endpoint {
 		e.pardon()
 	}
 	return e
-}
-
-// GiveUp notes that a UDP client has reached no endpoint.
-func (p *Pool) GiveUp(cause error, now time.Time) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.failure, p.failedAt = cause, now
 }

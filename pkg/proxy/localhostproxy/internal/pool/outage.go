@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"time"
 )
 
 // Verdict is what a TCP client would meet if it dialled every endpoint itself.
@@ -118,6 +119,18 @@ func (p *Pool) Down(addr netip.AddrPort, cause error, began Epoch) {
 	}
 }
 
+// Shun is Fail for a probe. It never lengthens a back-off, since probes come
+// often and cost no client anything.
+func (p *Pool) Shun(addr netip.AddrPort, began Epoch, now time.Time) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	defer p.tellIfChanged(p.condition())
+	e := p.member(addr)
+	if e != nil && e.penalty == nil && began == p.epoch {
+		e.penalise(now)
+	}
+}
+
 // Forget undoes Down, for an endpoint that cannot be asked whether it is back.
 func (p *Pool) Forget(addr netip.AddrPort) {
 	p.mu.Lock()
@@ -159,6 +172,13 @@ func (p *Pool) Members() []netip.AddrPort {
 		members[0], members[i] = members[i], members[0]
 	}
 	return members
+}
+
+// endOutage follows an answer. It needs the lock.
+func (p *Pool) endOutage() {
+	p.proven = true
+	p.epoch++
+	p.outage = outage{}
 }
 
 // keepToMembers drops what is known of endpoints that get no new clients any more. It needs the lock.

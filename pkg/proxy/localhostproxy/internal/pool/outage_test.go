@@ -21,6 +21,13 @@ func TestConditionFollowsWhatIsFoundSinceTheLastAnswer(t *testing.T) {
 	told := false
 	p.OnChange(func() { told = true })
 	last := doubtful
+	update := func(r Route) func() {
+		return func() {
+			p.Update(r)
+			// Whoever updates a pool looks at it afterwards.
+			told = p.Condition() != last
+		}
+	}
 	for _, step := range []struct {
 		what string
 		do   func()
@@ -38,11 +45,11 @@ func TestConditionFollowsWhatIsFoundSinceTheLastAnswer(t *testing.T) {
 		{"b refuses, and a has not been tried since", down(b, syscall.ECONNREFUSED), working},
 		{"a client gives up", func() { p.Doubt(p.Epoch()) }, doubtful},
 		{"a is silent", down(a, syscall.ETIMEDOUT), silent},
-		{"a leaves", func() { told = p.Update(Route{Preferred: []netip.AddrPort{b}}) }, refused},
+		{"a leaves", update(Route{Preferred: []netip.AddrPort{b}}), refused},
 		{"a late dial reaches a", func() { p.Recover(a) }, refused},
-		{"a comes back", func() { told = p.Update(Route{Preferred: []netip.AddrPort{b}, Fallback: []netip.AddrPort{a}}) }, doubtful},
+		{"a comes back", update(Route{Preferred: []netip.AddrPort{b}, Fallback: []netip.AddrPort{a}}), doubtful},
 		{"a answers", func() { p.Recover(a) }, working},
-		{"the one that answered leaves", func() { told = p.Update(Route{Preferred: []netip.AddrPort{b}}) }, doubtful},
+		{"the one that answered leaves", update(Route{Preferred: []netip.AddrPort{b}}), doubtful},
 	} {
 		told = false
 		step.do()

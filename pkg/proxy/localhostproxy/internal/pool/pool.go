@@ -49,12 +49,13 @@ type Pool struct {
 	tiers    [2]tier
 	affinity time.Duration
 	clients  map[netip.Addr]pins
-	// lastAnswered is the endpoint that was last known to work. proven is set until there is reason to doubt that.
+	// lastAnswered is the endpoint that was last known to work.
 	lastAnswered netip.AddrPort
-	proven       bool
-	epoch        Epoch
-	outage       outage
-	changed      func()
+	// proven is set until there is reason to doubt that it does.
+	proven  bool
+	epoch   Epoch
+	outage  outage
+	changed func()
 	// failure is why the last UDP client reached no endpoint, or nil.
 	failure  error
 	failedAt time.Time
@@ -70,20 +71,20 @@ type endpoint struct {
 	penalty *penalty
 }
 
-// Update replaces the endpoints. Those that stay keep their health and clients. It reports
-// whether the Condition has changed.
-func (p *Pool) Update(r Route) (changed bool) {
+// Update replaces the endpoints. Those that stay keep their health and clients.
+func (p *Pool) Update(r Route) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	before := p.condition()
 	members := [...][]netip.AddrPort{r.Preferred, r.Fallback}
 	endpoints := make([]endpoint, 0, len(r.Preferred)+len(r.Fallback)+len(r.Others))
 	for i, addrs := range members {
 		for _, addr := range addrs {
 			e := endpoint{addr: addr, tier: &p.tiers[i], serving: true}
-			if known := p.member(addr); known != nil {
+			known := p.member(addr)
+			if known != nil {
 				e.penalty = known.penalty
-			} else {
+			}
+			if known == nil {
 				p.failure = nil
 			}
 			endpoints = append(endpoints, e)
@@ -104,7 +105,6 @@ func (p *Pool) Update(r Route) (changed bool) {
 		return p.affinity == 0 || pinned.IsValid() && p.member(pinned) == nil
 	})
 	p.keepToMembers()
-	return p.condition() != before
 }
 
 // fill keeps the places in the rotations, so that a sync does not favour the first endpoint.

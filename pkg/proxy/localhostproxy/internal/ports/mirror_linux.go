@@ -16,21 +16,6 @@ type mirror struct {
 	stopProbes context.CancelFunc
 }
 
-// wanted returns the state that a port's target asks for, and its cause.
-func (p *port) wanted() (State, error) {
-	if !p.target.HasEndpoints {
-		return Empty, nil
-	}
-	switch p.target.Pool.Condition().Verdict {
-	case pool.Refused:
-		return Refusing, p.target.Pool.Cause()
-	case pool.Silent:
-		return Holding, p.target.Pool.Cause()
-	default:
-		return Accepting, nil
-	}
-}
-
 // startMirroring has a port that has just got its socket or its target reviewed from now on.
 func (t *Table) startMirroring(p *port) {
 	if p.Socket.Protocol != link.TCP {
@@ -100,4 +85,12 @@ func (t *Table) probeIfInDoubt(endpoints *pool.Pool, m *mirror) {
 		m.stopProbes()
 		m.stopProbes = nil
 	}
+}
+
+func (p *port) hold(on bool) error {
+	if p.holding == on {
+		return nil
+	}
+	p.holding = on
+	return p.bound.Hold(on)
 }

@@ -30,7 +30,7 @@ type Options struct {
 func DefaultOptions(memory *share.Budget) Options {
 	return Options{
 		Clock:         clock.RealClock{},
-		Filter:        link.AdmitAll{},
+		Filter:        link.NoFilter{},
 		BindGrace:     3 * time.Second,
 		ProbePatience: time.Second,
 		Dial: dial.Options{

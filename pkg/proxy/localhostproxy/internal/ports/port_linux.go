@@ -1,11 +1,11 @@
 package ports
 
 import (
-	"context"
 	"errors"
 	"time"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/pool"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/sock"
 )
 
@@ -76,10 +76,12 @@ type port struct {
 	target Target
 	// bound is nil while the port has no socket.
 	bound *sock.Port
-	// listening and holding are what the socket is set to do, and served is set while a server has it.
-	listening, holding, served bool
-	// stopRefusing is nil unless a goroutine waits for the moment when the port can refuse.
-	stopRefusing func()
+	// listening is what the socket is set to do, and served is set while a server has it.
+	listening, served bool
+	// holding is set while the socket drops SYNs.
+	holding bool
+	// stopAwaiting is nil unless a goroutine waits for the moment when a UDP port can refuse.
+	stopAwaiting func()
 	// changes counts those of its State.
 	changes uint64
 	// due is when an unbound port is overdue. It is zero once that has been told.
@@ -138,7 +140,8 @@ func (t *Table) bind(p *port) {
 // adopt gives a port its socket.
 func (t *Table) adopt(p *port, bound *sock.Port, listening bool) {
 	p.bound = bound
-	p.listening, p.holding = listening, false
+	p.listening = listening
+	p.holding = false
 	t.startMirroring(p)
 	t.follow(p)
 }
@@ -159,11 +162,25 @@ func (t *Table) follow(p *port) {
 	}
 }
 
+// wanted returns the state that a port's target asks for, and its cause.
+func (p *port) wanted() (State, error) {
+	if !p.target.HasEndpoints {
+		return Empty, nil
+	}
+	switch p.target.Pool.Condition().Verdict {
+	case pool.Refused:
+		return Refusing, p.target.Pool.Cause()
+	case pool.Silent:
+		return Holding, p.target.Pool.Cause()
+	}
+	return Accepting, nil
+}
+
 func (t *Table) setSocket(p *port, state State) error {
 	if !state.listens() {
 		t.withdraw(p)
 		p.listening = false
-		return t.refuse(p)
+		return p.refuse()
 	}
 	if err := p.hold(state == Holding); err != nil {
 		return err
@@ -175,35 +192,20 @@ func (t *Table) setSocket(p *port, state State) error {
 	return p.bound.Reopen()
 }
 
-func (p *port) hold(on bool) error {
-	if p.holding == on {
+func (p *port) refuse() error {
+	err := p.bound.Refuse()
+	if errors.Is(err, sock.ErrUnassigned) {
+		p.awaitAddress()
 		return nil
 	}
-	p.holding = on
-	return p.bound.Hold(on)
-}
-
-func (t *Table) refuse(p *port) error {
-	bound := p.bound
-	err := bound.Refuse()
-	if !errors.Is(err, sock.ErrUnassigned) {
-		return err
-	}
-	// A datagram will show that the address has come. Only that one gets no refusal.
-	p.stopRefusing = bound.Go(func(context.Context) {
-		_ = bound.AwaitReadable(func(uintptr) bool { return bound.Refuse() == nil })
-	})
-	return nil
+	return err
 }
 
 // withdraw ends whatever uses the port's socket.
 func (t *Table) withdraw(p *port) {
 	t.serverOf(p).Withdraw(p.bound)
 	p.served = false
-	if p.stopRefusing != nil {
-		p.stopRefusing()
-		p.stopRefusing = nil
-	}
+	p.stopAwaitingAddress()
 }
 
 func (t *Table) unbind(p *port) {

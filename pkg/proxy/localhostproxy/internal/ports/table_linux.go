@@ -22,11 +22,12 @@ const sealTime = 2 * time.Millisecond
 // descriptors belong to the process, so all its Tables count them together.
 var descriptors share.Ledger
 
-// Observers are told what happens. Without one for UDP, no Plan may have a UDP socket.
+// Observers are told what happens.
 type Observers struct {
 	Ports Observer
 	TCP   tcp.Observer
-	UDP   udp.Observer
+	// UDP may be nil if no Plan has a UDP socket.
+	UDP udp.Observer
 }
 
 // server is the layer below, for one protocol.
@@ -45,7 +46,7 @@ type Table struct {
 	// background has the goroutines that probe and review.
 	background sync.WaitGroup
 
-	// changing is held for each change to a port or a server, and guards the two fields below.
+	// changing is held for each change to a port or a server, and guards the fields down to mu.
 	// No client's goroutine takes it.
 	changing sync.Mutex
 	// retry is nil unless another try to bind is due.
@@ -61,7 +62,8 @@ type Table struct {
 
 // New returns a Table that has no port and no goroutine yet.
 func New(options Options, observers Observers) (*Table, error) {
-	t := &Table{options: options, observer: observers.Ports, ports: map[link.Socket]*port{}, mirrors: map[*pool.Pool]*mirror{}}
+	t := &Table{options: options, observer: observers.Ports, ports: map[link.Socket]*port{}}
+	t.mirrors = map[*pool.Pool]*mirror{}
 	t.prober = &probe.Prober{Patience: options.ProbePatience, Clock: options.Clock, IsOwn: t.Holds}
 	t.udp = udp.New(udp.Config{
 		Options:     options.UDP,

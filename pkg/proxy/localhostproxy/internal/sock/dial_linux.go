@@ -16,6 +16,9 @@ import (
 // then echo the client's bytes.
 var errSelfConnect = os.NewSyscallError("connect", unix.ECONNREFUSED)
 
+// ErrSilent says that a SYN has had no answer.
+var ErrSilent = os.NewSyscallError("connect", unix.ETIMEDOUT)
+
 // StartConnect starts a TCP dial, and returns the socket and its source. The socket
 // turns writable when the dial has ended. The kernel picks the source unless from is
 // valid, which may be that of a Reusable socket in TIME_WAIT.

@@ -8,17 +8,11 @@ import (
 	"net/netip"
 	"os"
 	"sync/atomic"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
-
-// udpQueueSize is asked for as a port's receive buffer, which all its clients
-// share. The kernel cuts it down to net.core.rmem_max.
-const udpQueueSize = 4 << 20
 
 // loopbackSegment stands in for loopback's 64 KiB, of which a small buffer could not hold one.
 // The kernel still passes segments on in large packets.
@@ -58,11 +52,7 @@ func (p *Port) bind(prepare func(fd int) error) (*Conn, error) {
 		return errors.Join(p.configure(fd), prepare(fd))
 	})
 	if p.Protocol == link.UDP {
-		conn, err := config.ListenPacket(context.Background(), "udp", p.Address.String())
-		if err != nil {
-			return nil, cause(err)
-		}
-		return NewConn(conn.(*net.UDPConn)), nil
+		return p.bindUDP(config)
 	}
 	listener, err := config.Listen(context.Background(), "tcp", p.Address.String())
 	if err != nil {
@@ -98,10 +88,7 @@ func (p *Port) Accept() (*Conn, netip.AddrPort, error) {
 	p.Accepted.Add(1)
 	accepted := NewConn(conn)
 	capNewBuffer(accepted.FD)
-	if p.hasHeld.Load() {
-		// A handshake that was under way when the port began to hold has inherited that.
-		_ = p.setLeastTTL(accepted.FD, 0)
-	}
+	p.unhold(accepted.FD)
 	return accepted, conn.RemoteAddr().(*net.TCPAddr).AddrPort(), nil
 }
 
@@ -111,35 +98,10 @@ func (p *Port) Queued() int {
 	return int(tcpInfo(p.FD).Unacked)
 }
 
-// Hold makes a TCP port drop SYNs, or take them again. A client that tries again after
-// that connects late. Only one that sends with the highest TTL is not held back.
-func (p *Port) Hold(on bool) error {
-	if !on {
-		return p.setLeastTTL(p.FD, 0)
-	}
-	p.hasHeld.Store(true)
-	// Unlike a socket filter, this needs no privilege.
-	return p.setLeastTTL(p.FD, math.MaxUint8)
-}
-
-func (p *Port) setLeastTTL(fd, ttl int) error {
-	if p.Address.Addr().Is4() {
-		return setOption(fd, unix.IPPROTO_IP, unix.IP_MINTTL, ttl)
-	}
-	return setOption(fd, unix.IPPROTO_IPV6, unix.IPV6_MINHOPCOUNT, ttl)
-}
-
-// ErrUnassigned says that a UDP port cannot refuse until the node has its address.
-var ErrUnassigned = errors.New("the node does not have the address")
-
 // Refuse makes the kernel turn clients away, and keeps the port.
 func (p *Port) Refuse() error {
 	if p.Protocol == link.UDP {
-		// Connected to itself it matches no client, so each gets "port unreachable".
-		if err := syscall.Connect(p.FD, sockaddr.From(p.Address)); err != nil {
-			return ErrUnassigned
-		}
-		return nil
+		return p.refuseUDP()
 	}
 	err := setReuse(p.FD, 0)
 	// This resets the clients in the queue. It fails only if the socket refuses already.
@@ -147,24 +109,16 @@ func (p *Port) Refuse() error {
 	return err
 }
 
-// Reopen undoes Refuse. It may replace p.Conn.
+// Reopen undoes Refuse.
 func (p *Port) Reopen() error {
 	if err := setReuse(p.FD, 1); err != nil {
 		return err
 	}
-	if p.Protocol == link.TCP {
-		// The kernel cuts the backlog down to net.core.somaxconn.
-		return os.NewSyscallError("listen", unix.Listen(p.FD, math.MaxInt32))
+	if p.Protocol == link.UDP {
+		return p.reopenUDP()
 	}
-	// An IPv6 socket never forgets its peer, so a new one takes over. The two overlap,
-	// so that the port is never free.
-	replacement, err := p.bind(func(fd int) error { return setReuse(fd, 1) })
-	if err != nil {
-		return err
-	}
-	p.Close()
-	p.Conn = replacement
-	return setReuse(p.FD, 0)
+	// The kernel cuts the backlog down to net.core.somaxconn.
+	return os.NewSyscallError("listen", unix.Listen(p.FD, math.MaxInt32))
 }
 
 // setReuse must be on while a TCP socket listens, or connections in TIME_WAIT

@@ -9,9 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ErrSilent says that a SYN has had no answer.
-var ErrSilent = os.NewSyscallError("connect", unix.ETIMEDOUT)
-
 // Probe returns nil if a SYN is accepted, and ErrSilent if ctx is done before an answer.
 //
 // The server sees no connection. The kernel keeps the handshake's last packet back for

@@ -19,7 +19,7 @@ import (
 func TestMain(m *testing.M) { nettest.Main(m) }
 
 func bound(t *testing.T, s link.Socket) *Port {
-	p, err := Bind(s, link.AdmitAll{})
+	p, err := Bind(s, link.NoFilter{})
 	nettest.Check(t, err)
 	t.Cleanup(p.Unbind)
 	return p
@@ -83,7 +83,7 @@ func TestRefusingPortStaysOursAndCanAcceptAgain(t *testing.T) {
 		s := link.Socket{Address: nettest.FreeAddress(t), Protocol: protocol}
 		p := bound(t, s)
 		nettest.Check(t, p.Refuse())
-		if _, err := Bind(s, link.AdmitAll{}); !errors.Is(err, unix.EADDRINUSE) {
+		if _, err := Bind(s, link.NoFilter{}); !errors.Is(err, unix.EADDRINUSE) {
 			t.Errorf("binding over %s gives %v", s, err)
 		}
 		c, err := net.Dial(network, s.Address.String())

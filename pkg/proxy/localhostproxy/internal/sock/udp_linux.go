@@ -12,6 +12,41 @@ import (
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
 
+// udpQueueSize is asked for as a port's receive buffer, which all its clients
+// share. The kernel cuts it down to net.core.rmem_max.
+const udpQueueSize = 4 << 20
+
+// ErrUnassigned says that a UDP port cannot refuse until the node has its address.
+var ErrUnassigned = errors.New("the node does not have the address")
+
+func (p *Port) bindUDP(config net.ListenConfig) (*Conn, error) {
+	conn, err := config.ListenPacket(context.Background(), "udp", p.Address.String())
+	if err != nil {
+		return nil, cause(err)
+	}
+	return NewConn(conn.(*net.UDPConn)), nil
+}
+
+func (p *Port) refuseUDP() error {
+	// Connected to itself it matches no client, so each gets "port unreachable".
+	if err := syscall.Connect(p.FD, sockaddr.From(p.Address)); err != nil {
+		return ErrUnassigned
+	}
+	return nil
+}
+
+// reopenUDP replaces p.Conn, because an IPv6 socket never forgets its peer. The two
+// overlap, so that the port is never free.
+func (p *Port) reopenUDP() error {
+	replacement, err := p.bind(func(fd int) error { return setReuse(fd, 1) })
+	if err != nil {
+		return err
+	}
+	p.Close()
+	p.Conn = replacement
+	return setReuse(p.FD, 0)
+}
+
 // DialUDP returns a socket that exchanges datagrams with one address alone, and its
 // source. The kernel picks that unless from is valid.
 func DialUDP(from, to netip.AddrPort, prepare func(fd int) error) (*Conn, netip.AddrPort, error) {
@@ -39,8 +74,9 @@ func DialUDP(from, to netip.AddrPort, prepare func(fd int) error) (*Conn, netip.
 
 // Datagram is room for the largest that there can be, and for what came with it.
 type Datagram struct {
-	Payload, Control []byte
-	From             netip.AddrPort
+	Payload []byte
+	Control []byte
+	From    netip.AddrPort
 
 	payload [64 << 10]byte
 	control [64]byte

@@ -145,8 +145,8 @@ func (l *listener) accept() error {
 func (l *listener) admit(conn *sock.Conn, addr netip.AddrPort) {
 	config := &l.server.config
 	way := link.Link{Service: l.pool.Service, Port: l.port.Address, Client: addr}
-	tag, admitted := config.Filter.AdmitConnection(way, conn.FD)
-	way.Tag = tag
+	config.Filter.PrepareClient(conn.FD)
+	way, admitted := config.Filter.AdmitConnection(way, conn.FD)
 
 	var waited time.Duration
 	var left bool
@@ -155,7 +155,9 @@ func (l *listener) admit(conn *sock.Conn, addr netip.AddrPort) {
 		l.behind = l.port.Queued() > 0
 	}
 	switch {
-	case !admitted || left:
+	case !admitted:
+		conn.Reset()
+	case left:
 		conn.Reset()
 	case !config.Descriptors.Admits(way.Service, l.free):
 		conn.Reset()

@@ -64,13 +64,13 @@ func start(t *testing.T, endpoints ...netip.AddrPort) *fixture {
 		Dial:        dial.Options{ParallelDelay: parallelDelay, StickyDelay: parallelDelay, Timeout: dialTimeout},
 		Relay:       relay.Options{Memory: share.NewBudget(1 << 30)},
 		Clock:       &f.clock,
-		Filter:      link.AdmitAll{},
+		Filter:      link.NoFilter{},
 		Observer:    f,
 		Owner:       f,
 		Descriptors: &share.Ledger{},
 	})
 	nettest.Check(t, err)
-	port, err := sock.Bind(link.Socket{Address: f.addr, Protocol: link.TCP}, link.AdmitAll{})
+	port, err := sock.Bind(link.Socket{Address: f.addr, Protocol: link.TCP}, link.NoFilter{})
 	nettest.Check(t, err)
 	f.server.Serve(port, &f.pool)
 	t.Cleanup(func() {

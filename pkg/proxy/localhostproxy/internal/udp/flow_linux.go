@@ -21,7 +21,10 @@ type client struct {
 }
 
 func clientOf(l link.Link) client {
-	return client{l.Client, l.Tag}
+	return client{
+		addr: l.Client,
+		tag:  l.Tag,
+	}
 }
 
 // source is all by which an endpoint's replies tell one flow from another. So no

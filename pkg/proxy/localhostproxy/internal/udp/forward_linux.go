@@ -17,11 +17,11 @@ func (p *port) fromClient(datagram *sock.Datagram, err error) {
 		return
 	}
 	l := link.Link{Service: p.pool.Service, Port: p.addr, Client: datagram.From}
-	tag, admitted := p.config.Filter.AdmitDatagram(l, datagram.Payload, datagram.Control)
-	if admitted {
-		l.Tag = tag
-		p.toEndpoint(l, datagram.Payload)
+	l, admitted := p.config.Filter.AdmitDatagram(l, datagram.Payload, datagram.Control)
+	if !admitted {
+		return
 	}
+	p.toEndpoint(l, datagram.Payload)
 }
 
 // toEndpoint tries twice, because the first try may only bring the news that the endpoint has failed.

@@ -56,13 +56,13 @@ func start(t *testing.T, maxFlows int) *fixture {
 			MaxSources: 1000,
 		},
 		Clock:       &f.clock,
-		Filter:      link.AdmitAll{},
+		Filter:      link.NoFilter{},
 		Observer:    f,
 		Descriptors: &share.Ledger{},
 		IsOwn:       func(link.Socket) bool { return false },
 	})
 	var err error
-	f.port, err = sock.Bind(link.Socket{Address: f.addr, Protocol: link.UDP}, link.AdmitAll{})
+	f.port, err = sock.Bind(link.Socket{Address: f.addr, Protocol: link.UDP}, link.NoFilter{})
 	nettest.Check(t, err)
 	f.server.Serve(f.port, endpoints)
 	t.Cleanup(func() {
