@@ -23,13 +23,15 @@ stage_unit() {
   "${test[@]}" $packages
 }
 
-# The core as the patch has it. The overlay hides the add-on's files from Go.
+# Our packages as each prefix of the patch series has them. Go's test cache spares
+# a package that a patch leaves as it is.
 stage_core() {
-  local overlay=$OUTPUT/core-overlay.json
-  mkdir -p "$OUTPUT"
-  find "$ROOT/pkg/proxy/localhostproxy" -name '*.go' \( -name 'addon*' -o -path '*/internal/snapshot/*' \) -printf '"%p": ""\n' |
-    paste -sd, | sed 's/.*/{"Replace": {&}}/' >"$overlay"
-  go test -overlay "$overlay" ./pkg/proxy/localhostproxy/... ./pkg/proxy/localhosthook
+  local overlay overlays=$OUTPUT/overlays
+  go run ./hack/upstream -overlays "$overlays"
+  for overlay in "$overlays"/*.json; do
+    say "After $(basename "$overlay" .json)"
+    go test -overlay "$overlay" ./pkg/proxy/localhostproxy/... ./pkg/proxy/localhosthook/... || return
+  done
 }
 
 # The tests that start a cluster, other than the two suites.

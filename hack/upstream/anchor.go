@@ -30,7 +30,7 @@ func (s *source) textOf(node ast.Node) []byte {
 // declaration returns the top-level function, method, type, or group of
 // constants or variables that declares name.
 func (s *source) declaration(name string) (ast.Decl, error) {
-	found := slices.DeleteFunc(slices.Clone(s.file.Decls), func(decl ast.Decl) bool { return !declares(decl, name) })
+	found := slices.DeleteFunc(slices.Clone(s.file.Decls), func(decl ast.Decl) bool { return !slices.Contains(namesOf(decl), name) })
 	decl, err := only(found)
 	if err != nil {
 		return nil, fmt.Errorf("declaration %w", err)
@@ -38,22 +38,20 @@ func (s *source) declaration(name string) (ast.Decl, error) {
 	return decl, nil
 }
 
-func declares(decl ast.Decl, name string) bool {
-	switch decl := decl.(type) {
-	case *ast.FuncDecl:
-		return decl.Name.Name == name
-	case *ast.GenDecl:
-		return slices.ContainsFunc(decl.Specs, func(spec ast.Spec) bool {
-			switch spec := spec.(type) {
-			case *ast.TypeSpec:
-				return spec.Name.Name == name
-			case *ast.ValueSpec:
-				return spec.Names[0].Name == name
-			}
-			return false
-		})
+// namesOf returns none for imports.
+func namesOf(decl ast.Decl) (names []string) {
+	if fn, ok := decl.(*ast.FuncDecl); ok {
+		return []string{fn.Name.Name}
 	}
-	return false
+	for _, spec := range decl.(*ast.GenDecl).Specs {
+		switch spec := spec.(type) {
+		case *ast.TypeSpec:
+			names = append(names, spec.Name.Name)
+		case *ast.ValueSpec:
+			names = append(names, spec.Names[0].Name)
+		}
+	}
+	return names
 }
 
 // item returns the one statement, field, constant, variable or map entry in decl

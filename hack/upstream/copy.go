@@ -4,12 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"go/format"
-	"go/parser"
-	"go/token"
-	"io/fs"
-	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -20,43 +15,44 @@ const (
 	licenceFile = "hack/boilerplate/boilerplate.go.txt"
 )
 
-// dirCopy takes a directory of this repository, and all below it, into the tree.
-type dirCopy struct {
-	From string `json:"from"`
-	To   string `json:"to"`
-	// Except has the beginnings of the names of files and directories to leave out.
-	Except []string `json:"except"`
+// move says where a directory of this repository, and all below it, goes in Kubernetes.
+type move struct{ from, to string }
+
+var sources = []move{
+	{"pkg/proxy/localhostproxy", "pkg/proxy/localhostproxy"},
+	{"pkg/proxy/localhosthook", "pkg/proxy/localhosthook"},
+	{"hack/upstream/_files", "."},
 }
 
-func (c dirCopy) leavesOut(name string) bool {
-	return slices.ContainsFunc(c.Except, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
-}
-
-func (c dirCopy) apply(repo string, t *tree, allCopies []dirCopy) error {
-	licence, err := t.read(licenceFile)
-	if err != nil {
-		return err
+// upstreamPath returns false for a path that the series does not take.
+func upstreamPath(name string) (string, bool) {
+	i := slices.IndexFunc(sources, func(m move) bool { return strings.HasPrefix(name+"/", m.from+"/") })
+	if i < 0 {
+		return "", false
 	}
-	source := os.DirFS(filepath.Join(repo, c.From))
-	return fs.WalkDir(source, ".", func(name string, entry fs.DirEntry, err error) error {
-		if err != nil {
-			return fmt.Errorf("copying %s: %w", c.From, err)
+	return path.Join(sources[i].to, strings.TrimPrefix(name, sources[i].from)), true
+}
+
+// copyInto writes the files that differ from their earlier state.
+func (files ownFiles) copyInto(t *tree, earlier ownFiles) error {
+	for name, content := range files {
+		if bytes.Equal(content, earlier[name]) {
+			continue
 		}
-		if entry.IsDir() && c.leavesOut(entry.Name()) {
-			return fs.SkipDir
-		}
-		if entry.IsDir() || strings.HasPrefix(entry.Name(), ".") || c.leavesOut(entry.Name()) {
-			return nil
-		}
-		content, err := fs.ReadFile(source, name)
+		licence, err := t.read(licenceFile)
 		if err == nil && path.Ext(name) == ".go" {
-			content, err = rewriteImports(withLicence(content, licence), allCopies)
+			content, err = rewriteImports(withLicence(content, licence))
+		}
+		target, _ := upstreamPath(name)
+		if err == nil && earlier[name] == nil {
+			err = t.create(target, nil)
 		}
 		if err != nil {
-			return fmt.Errorf("%s: %w", path.Join(c.From, name), err)
+			return fmt.Errorf("%s: %w", name, err)
 		}
-		return t.create(path.Join(c.To, name), content)
-	})
+		t.changed[target] = content
+	}
+	return nil
 }
 
 // withLicence keeps a build constraint on the first line, where Kubernetes'
@@ -69,24 +65,23 @@ func withLicence(src, licence []byte) []byte {
 	return bytes.Join([][]byte{constraint, licence, src}, []byte("\n\n"))
 }
 
-func rewriteImports(src []byte, copies []dirCopy) ([]byte, error) {
-	fset := token.NewFileSet()
-	file, err := parser.ParseFile(fset, "", src, parser.ParseComments)
+func rewriteImports(src []byte) ([]byte, error) {
+	s, err := parseSource(src)
 	if err != nil {
 		return nil, err
 	}
-	for _, spec := range file.Imports {
+	for _, spec := range s.file.Imports {
 		dir, ours := strings.CutPrefix(importOf(spec), ownModule+"/")
 		if !ours {
 			continue
 		}
-		i := slices.IndexFunc(copies, func(c dirCopy) bool { return strings.HasPrefix(dir+"/", c.From+"/") })
-		if i < 0 {
+		target, taken := upstreamPath(dir)
+		if !taken {
 			return nil, fmt.Errorf("imports %s, which the series does not take into Kubernetes", spec.Path.Value)
 		}
-		spec.Path.Value = strconv.Quote(importPath(copies[i].To + strings.TrimPrefix(dir, copies[i].From)))
+		spec.Path.Value = strconv.Quote(importPath(target))
 	}
 	var out bytes.Buffer
-	err = format.Node(&out, fset, file)
+	err = format.Node(&out, s.fset, s.file)
 	return out.Bytes(), err
 }

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/tools/go/ast/astutil"
 )
 
-// fileEdits are the changes to one of Kubernetes' Go files. They apply in order,
+// fileEdits are the changes to one Go file. They apply in order,
 // so one may anchor on what an earlier one added.
 type fileEdits struct {
 	Path    string   `json:"path"`
@@ -37,6 +37,8 @@ type edit struct {
 type action string
 
 const (
+	// An edit without an action removes the lines of its anchor: the whole declaration, if it has no At.
+	remove action = ""
 	// Lines next to a statement, a field, a constant or variable, or a map entry.
 	before action = "before"
 	after  action = "after"
@@ -46,7 +48,7 @@ const (
 	argument action = "argument"
 	// A last parameter of the function In.
 	parameter action = "parameter"
-	// Part of a field's comment, or of a statement.
+	// Part of a field's comment, or of a statement. Without an anchor, part of the file.
 	reword action = "reword"
 )
 
@@ -95,11 +97,17 @@ func parseSource(text []byte) (*source, error) {
 }
 
 func (e edit) plan(s *source) ([]splice, error) {
+	text := strings.TrimSpace(e.Text)
+	if e.In == "" && e.Do == reword {
+		return e.reword(s, 0, len(s.text), text)
+	}
 	decl, err := s.declaration(e.In)
 	if err != nil {
 		return nil, err
 	}
-	text := strings.TrimSpace(e.Text)
+	if e.At == "" && e.Do == remove {
+		return e.planAt(s, decl, text)
+	}
 	switch e.Do {
 	case parameter:
 		fn, ok := decl.(*ast.FuncDecl)
@@ -115,43 +123,48 @@ func (e edit) plan(s *source) ([]splice, error) {
 			splices = append(splices, s.extendList(call.Args[len(call.Args)-1], call.Rparen, text))
 		}
 		return splices, err
-	case before, after, condition, reword:
+	case remove, before, after, condition, reword:
 		node, err := s.item(decl, e.At)
 		if err != nil {
 			return nil, err
 		}
-		sp, err := e.planAt(s, node, text)
-		return []splice{sp}, err
+		return e.planAt(s, node, text)
 	default:
 		return nil, fmt.Errorf("unknown action %q", e.Do)
 	}
 }
 
-func (e edit) planAt(s *source, node ast.Node, text string) (splice, error) {
+func (e edit) planAt(s *source, node ast.Node, text string) ([]splice, error) {
 	start, end := s.lines(node)
 	switch e.Do {
+	case remove:
+		return []splice{{start, end, ""}}, nil
 	case before:
-		return splice{start, start, text + "\n\n"}, nil
+		return []splice{{start, start, text + "\n\n"}}, nil
 	case after:
-		return splice{end, end, "\n" + text + "\n"}, nil
+		return []splice{{end, end, "\n" + text + "\n"}}, nil
 	case condition:
 		stmt, ok := node.(*ast.IfStmt)
 		if !ok {
-			return splice{}, errors.New("not an if statement")
+			return nil, errors.New("not an if statement")
 		}
 		at := s.offset(stmt.Cond.End())
-		return splice{at, at, " " + text}, nil
+		return []splice{{at, at, " " + text}}, nil
 	default:
-		span := regexp.MustCompile(`(?s)` + wrappable(e.Span[0]) + `.*?` + wrappable(e.Span[1])).FindIndex(s.text[start:end])
-		if span == nil || slices.Contains(e.Span[:], "") {
-			return splice{}, fmt.Errorf("no words from %q to %q", e.Span[0], e.Span[1])
-		}
 		lineBreak := " "
 		if _, ok := node.(*ast.Field); ok {
 			lineBreak = "\n// "
 		}
-		return splice{start + span[0], start + span[1], strings.ReplaceAll(text, "\n", lineBreak)}, nil
+		return e.reword(s, start, end, strings.ReplaceAll(text, "\n", lineBreak))
 	}
+}
+
+func (e edit) reword(s *source, start, end int, text string) ([]splice, error) {
+	span := regexp.MustCompile(`(?s)` + wrappable(e.Span[0]) + `.*?` + wrappable(e.Span[1])).FindIndex(s.text[start:end])
+	if span == nil || slices.Contains(e.Span[:], "") {
+		return nil, fmt.Errorf("no words from %q to %q", e.Span[0], e.Span[1])
+	}
+	return []splice{{start + span[0], start + span[1], text}}, nil
 }
 
 // wrappable returns a pattern for words wherever a comment breaks its lines.

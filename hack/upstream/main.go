@@ -9,37 +9,56 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 )
 
+// options are the flags, of which exactly one of the first three is given.
+type options struct {
+	out, overlays    string
+	check            bool
+	kubeRoot, author string
+}
+
 func main() {
-	out := flag.String("out", "", "write the series to this `directory`")
-	check := flag.Bool("check", false, "apply the series to the pinned Kubernetes and type-check it, in memory")
-	kubeRoot := flag.String("kube-root", "", "with -out, read this Kubernetes `checkout` instead of the pinned module")
-	author := flag.String("author", "localhostproxy <localhostproxy@example.invalid>", "the patches' `author`")
+	var o options
+	flag.StringVar(&o.out, "out", "", "write the series to this `directory`")
+	flag.StringVar(&o.overlays, "overlays", "", "write to this `directory`, for each patch, an overlay that shows the go command our packages as they are after it")
+	flag.BoolVar(&o.check, "check", false, "apply the series to the pinned Kubernetes and type-check it, in memory")
+	flag.StringVar(&o.kubeRoot, "kube-root", "", "with -out, read this Kubernetes `checkout` instead of the pinned module")
+	flag.StringVar(&o.author, "author", "localhostproxy <localhostproxy@example.invalid>", "the patches' `author`")
 	flag.Parse()
 
-	if err := run(*out, *check, *kubeRoot, *author); err != nil {
+	if err := run(o); err != nil {
 		fmt.Fprintln(os.Stderr, "upstream:", err)
 		os.Exit(1)
 	}
 }
 
-func run(out string, check bool, kubeRoot, author string) error {
-	if check == (out != "") || check && kubeRoot != "" || flag.NArg() > 0 {
-		return errors.New("give either -out, with or without -kube-root, or -check")
+func run(o options) error {
+	asked := slices.DeleteFunc([]bool{o.out != "", o.overlays != "", o.check}, func(given bool) bool { return !given })
+	if len(asked) != 1 || o.out == "" && o.kubeRoot != "" || flag.NArg() > 0 {
+		return errors.New("give either -out, with or without -kube-root, or -overlays, or -check")
 	}
-	base, err := openTree(".", kubeRoot)
+	base, err := openTree(".", o.kubeRoot)
 	if err != nil {
 		return err
 	}
-	patches, err := generate(".", base, author)
-	if err != nil {
+	patches, err := generate(".", base, o.author)
+	switch {
+	case err != nil:
 		return err
-	}
-	if check {
+	case o.check:
 		return verify(".", base, patches)
+	case o.overlays != "":
+		return writeOverlays(o.overlays, patches)
 	}
-	return write(out, patches)
+	letter, err := coverLetter(".", patches)
+	if err != nil {
+		return err
+	}
+	// This is no patch, and "git am" must not find it.
+	cover := patch{name: "0000-" + coverFile, mail: header(o.author, 0, len(patches), "kube-proxy: serve localhost NodePorts in every mode") + letter}
+	return write(o.out, append([]patch{cover}, patches...))
 }
 
 // write replaces the series in dir, so that "git am dir/*.patch" finds nothing stale.

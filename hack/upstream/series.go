@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -13,22 +14,38 @@ import (
 	"sigs.k8s.io/yaml"
 )
 
-const seriesDir = "hack/upstream/series"
+const (
+	seriesDir = "hack/upstream/series"
+	coverFile = "cover-letter.txt"
+)
 
 // recipe is one file of seriesDir, and becomes one patch.
 type recipe struct {
 	name string
 
-	Subject string      `json:"subject"`
-	Body    string      `json:"body"`
-	Copies  []dirCopy   `json:"copies"`
-	Files   []fileEdits `json:"files"`
+	// Subject is empty in the last recipe, which has what stays in this repository.
+	Subject string `json:"subject"`
+	Body    string `json:"body"`
+	// Adds has patterns for the files of ours that the patch brings.
+	Adds []string `json:"adds"`
+	// Parts has the edits that take what it brings out of the files of earlier patches.
+	Parts []fileEdits `json:"parts"`
+	// Tests has words. It brings each test and helper that has one, or uses a helper that does.
+	Tests []string `json:"tests"`
+	// Files has its edits to Kubernetes' own.
+	Files []fileEdits `json:"files"`
 }
 
 type patch struct {
 	name string
 	// mail is in the form that git am reads.
 	mail string
+	// own has our files as they are once it is applied.
+	own ownFiles
+
+	// These are for the cover letter. Lines is by how many the source grows, without tests and licences.
+	Subject string
+	Lines   int
 }
 
 func readRecipes(repo string) ([]recipe, error) {
@@ -61,32 +78,42 @@ func generate(repo string, base *tree, author string) ([]patch, error) {
 	if err != nil {
 		return nil, err
 	}
-	var copies []dirCopy
-	for _, r := range recipes {
-		copies = append(copies, r.Copies...)
+	states, err := ownAfterEach(repo, recipes)
+	if err != nil {
+		return nil, err
 	}
+	recipes = slices.DeleteFunc(recipes, func(r recipe) bool { return r.Subject == "" })
 
 	var patches []patch
-	before := base
+	before, earlier := base, ownFiles{}
 	for i, r := range recipes {
 		after := before.clone()
-		if err := r.apply(repo, after, copies); err != nil {
+		if err := errors.Join(states[i].copyInto(after, earlier), r.edit(after)); err != nil {
 			return nil, fmt.Errorf("%s: %w", r.name, err)
 		}
-		header := fmt.Sprintf("From %040d Mon Sep 17 00:00:00 2001\nFrom: %s\nSubject: [PATCH %d/%d] %s\nContent-Type: text/plain; charset=UTF-8\n",
-			0, author, i+1, len(recipes), r.Subject)
-		patches = append(patches, patch{name: r.name + ".patch", mail: header + "\n" + r.Body + "---\n" + gitDiff(before, after)})
-		before = after
+		mail := header(author, i+1, len(recipes), r.Subject) + r.Body + "---\n" + gitDiff(before, after)
+		lines := states[i].sourceLines("*") - earlier.sourceLines("*") + r.editedLines(before, after)
+		patches = append(patches, patch{name: r.name + ".patch", mail: mail, own: states[i], Subject: r.Subject, Lines: lines})
+		before, earlier = after, states[i]
 	}
 	return patches, nil
 }
 
-func (r recipe) apply(repo string, t *tree, allCopies []dirCopy) error {
-	for _, c := range r.Copies {
-		if err := c.apply(repo, t, allCopies); err != nil {
-			return err
-		}
+func header(author string, number, total int, subject string) string {
+	return fmt.Sprintf("From %040d Mon Sep 17 00:00:00 2001\nFrom: %s\nSubject: [PATCH %02d/%d] %s\nContent-Type: text/plain; charset=UTF-8\n\n",
+		0, author, number, total, subject)
+}
+
+// editedLines returns by how many Kubernetes' own files grow.
+func (r recipe) editedLines(before, after *tree) (lines int) {
+	for _, f := range r.Files {
+		old, _ := before.read(f.Path)
+		lines += bytes.Count(after.changed[f.Path], []byte("\n")) - bytes.Count(old, []byte("\n"))
 	}
+	return lines
+}
+
+func (r recipe) edit(t *tree) error {
 	for _, f := range r.Files {
 		src, err := t.read(f.Path)
 		if err == nil {

@@ -2,13 +2,18 @@ package main
 
 import (
 	"bytes"
+	"fmt"
 	"go/ast"
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+
+	"github.com/google/go-cmp/cmp"
 )
 
 const repoRoot = "../.."
@@ -20,15 +25,15 @@ func must[T any](value T, err error) T {
 	return value
 }
 
+var series = sync.OnceValues(func() ([]patch, error) {
+	return generate(repoRoot, must(openTree(repoRoot, "")), "tests <tests@example.invalid>")
+})
+
 // patchedTree returns the pinned Kubernetes with the series applied.
 func patchedTree(t *testing.T) *tree {
 	t.Helper()
 	patched := must(openTree(repoRoot, ""))
-	patches, err := generate(repoRoot, patched, "tests <tests@example.invalid>")
-	if err != nil {
-		t.Fatal(err)
-	}
-	for _, p := range patches {
+	for _, p := range must(series()) {
 		if err := applyPatch(patched, p.mail); err != nil {
 			t.Fatalf("%s: %v", p.name, err)
 		}
@@ -87,6 +92,74 @@ func TestPackageGoesUpstreamUnderKubernetesNamesWithoutTheAddonsFiles(t *testing
 	}
 }
 
+func TestEachPatchCanBeReadAtASittingAndHasTests(t *testing.T) {
+	// About a thousand.
+	const mostLines = 1100
+	for _, p := range must(series()) {
+		if p.Lines > mostLines {
+			t.Errorf("%s adds %d lines of source", p.name, p.Lines)
+		}
+		if !regexp.MustCompile(`(?m)^\+(func Test|\s+(ginkgo|f)\.It\()`).MatchString(p.mail) {
+			t.Errorf("%s adds no test", p.name)
+		}
+	}
+}
+
+func TestSeriesSaysNothingOfWhatStaysHere(t *testing.T) {
+	ours := regexp.MustCompile(`(?im)^\+.*(add-?on|drop-in|hand-?over|snapshot|\bpublish|self-check|redirect|rootless).*`)
+	for _, p := range must(series()) {
+		for _, line := range ours.FindAllString(p.mail, -1) {
+			t.Errorf("%s has %q", p.name, line)
+		}
+	}
+}
+
+func TestEveryTestOutsideTheAddonsFilesIsShipped(t *testing.T) {
+	patches := must(series())
+	shipped := patches[len(patches)-1].own
+	for name, content := range must(readOwn(repoRoot)) {
+		if strings.HasSuffix(name, "_test.go") && !matches("addon*", name) && !matches("snapshot", name) && !bytes.Equal(shipped[name], content) {
+			t.Errorf("the series has another %s than this repository", name)
+		}
+	}
+}
+
+func TestCoverLetterHasTheDocsTablesAndTheSeriesCounts(t *testing.T) {
+	patches := must(series())
+	letter := must(coverLetter(repoRoot, patches))
+	for _, want := range []string{"| **Total** |", "| one bulk stream", fmt.Sprintf("%d  %s\n", patches[1].Lines, patches[1].Subject)} {
+		if !strings.Contains(letter, want) {
+			t.Errorf("the letter lacks %q", want)
+		}
+	}
+	if line := regexp.MustCompile(`(?m)^ +0  .*`).FindString(letter); line != "" {
+		t.Errorf("no file fits the patterns of %q", line)
+	}
+}
+
+func TestEarlierPatchLacksWhatALaterOneBrings(t *testing.T) {
+	const dir = "pkg/proxy/localhostproxy/"
+	files := map[string]string{
+		seriesDir + "/0001-a.yaml": "{subject: A, adds: [localhostproxy]}",
+		seriesDir + "/0002-b.yaml": "{subject: B, adds: [later.go], tests: [later], parts: [{path: a.go, edits: [{in: F, at: fmt}]}]}",
+		dir + "a.go":               "package p\n\nimport (\n\t\"fmt\"\n)\n\nfunc F() {\n\t// Later.\n\tfmt.Print(later)\n}\n",
+		dir + "later.go":           "package p\n\nconst later = 1\n",
+		dir + "a_test.go":          "package p\n\nfunc TestA() {}\n\nfunc helper() { _ = later }\n",
+		dir + "b_test.go":          "package p\n\nfunc TestB() { helper() }\n",
+	}
+	repo := writeFiles(t, files)
+	states := must(ownAfterEach(repo, must(readRecipes(repo))))
+	want := ownFiles{dir + "a.go": []byte("package p\n\nfunc F() {\n}\n"), dir + "a_test.go": []byte("package p\n\nfunc TestA() {}\n")}
+	if diff := cmp.Diff(want, states[0]); diff != "" || len(states[1]) != 4 {
+		t.Errorf("%d files after the second patch; after the first (-want +got):\n%s", len(states[1]), diff)
+	}
+
+	files["pkg/proxy/localhosthook/forgotten.go"] = "package p"
+	repo = writeFiles(t, files)
+	_, err := ownAfterEach(repo, must(readRecipes(repo)))
+	wantError(t, err, "no recipe", "forgotten.go")
+}
+
 // The traffic test imitates these statements. Being at the top level of the
 // function, they run on partial syncs too.
 func TestEveryProxierSyncsRightAfterUpdatingItsMaps(t *testing.T) {
@@ -107,13 +180,14 @@ func TestEveryProxierSyncsRightAfterUpdatingItsMaps(t *testing.T) {
 func TestACheckoutIsReadAndLeftAlone(t *testing.T) {
 	const staged = staging + kubeProxy + "/kettle.go"
 	repo := writeFiles(t, map[string]string{
-		seriesDir + "/0001-a.yaml": "{subject: Heat, files: [{path: " + staged + ", edits: [{in: Boil, at: wait(, do: before, text: heat()}]}]}",
-		seriesDir + "/0002-b.yaml": "{subject: Cool, files: [{path: " + staged + ", edits: [{in: Boil, at: heat(, do: after, text: cool()}]}]}",
+		seriesDir + "/" + coverFile: "Boil water.",
+		seriesDir + "/0001-a.yaml":  "{subject: Heat, files: [{path: " + staged + ", edits: [{in: Boil, at: wait(, do: before, text: heat()}]}]}",
+		seriesDir + "/0002-b.yaml":  "{subject: Cool, files: [{path: " + staged + ", edits: [{in: Boil, at: heat(, do: after, text: cool()}]}]}",
 	})
 	checkout := writeFiles(t, map[string]string{staged: kettle})
 	out := writeFiles(t, map[string]string{"0003-stale.patch": ""})
 	t.Chdir(repo)
-	if err := run(out, false, checkout, "tests <tests@example.invalid>"); err != nil {
+	if err := run(options{out: out, kubeRoot: checkout, author: "tests <tests@example.invalid>"}); err != nil {
 		t.Fatal(err)
 	}
 
@@ -121,9 +195,9 @@ func TestACheckoutIsReadAndLeftAlone(t *testing.T) {
 	if string(must(patched.read(staged))) != kettle {
 		t.Error("the checkout was changed")
 	}
-	for _, entry := range must(os.ReadDir(out)) {
-		if err := applyPatch(patched, string(must(os.ReadFile(filepath.Join(out, entry.Name()))))); err != nil {
-			t.Fatalf("%s: %v", entry.Name(), err)
+	for _, name := range must(filepath.Glob(filepath.Join(out, "*.patch"))) {
+		if err := applyPatch(patched, string(must(os.ReadFile(name)))); err != nil {
+			t.Fatalf("%s: %v", name, err)
 		}
 	}
 	if got := string(patched.changed[staged]); !strings.Contains(got, "heat()\n\n\tcool()") {
@@ -149,9 +223,9 @@ func TestUnusableInputIsRefused(t *testing.T) {
 	_, err = readRecipes(writeFiles(t, map[string]string{seriesDir + "/0001-a.yaml": "subjcet: x"}))
 	wantError(t, err, "0001-a.yaml", "subjcet")
 
-	_, err = rewriteImports([]byte(`package p; import "`+ownModule+`/pkg/ab"`), []dirCopy{{From: "pkg/a", To: "pkg/a"}})
+	_, err = rewriteImports([]byte(`package p; import "` + ownModule + `/pkg/ab"`))
 	wantError(t, err, "/pkg/ab", "does not take into Kubernetes")
 
-	wantError(t, run("", false, "", ""), "either -out")
-	wantError(t, run("", true, "checkout", ""), "either -out")
+	wantError(t, run(options{}), "either -out")
+	wantError(t, run(options{check: true, kubeRoot: "checkout"}), "either -out")
 }

@@ -10,20 +10,19 @@ import (
 )
 
 // typeCheck checks the touched packages in full, without and with their tests.
-func (p *program) typeCheck() error {
-	c := &checker{program: p, done: map[string]*types.Package{"unsafe": types.Unsafe}}
-	for _, path := range slices.Sorted(maps.Keys(p.touched)) {
+func (c *checker) typeCheck() error {
+	for _, path := range slices.Sorted(maps.Keys(c.touched)) {
 		if _, err := c.Import(path); err != nil {
 			return err
 		}
-		pkg := p.touched[path]
-		withTests, err := c.check(path, slices.Concat(pkg.code, pkg.tests), c, false)
+		pkg := c.touched[path]
+		withTests, err := c.check(path, slices.Concat(pkg.code, pkg.tests), c, &types.Info{})
 		if err != nil {
 			return err
 		}
 		if len(pkg.externalTests) > 0 {
 			external := c.replacing(withTests)
-			if _, err := external.check(path+"_test", pkg.externalTests, external, false); err != nil {
+			if _, err := external.check(path+"_test", pkg.externalTests, external, &types.Info{}); err != nil {
 				return err
 			}
 		}
@@ -36,6 +35,12 @@ type checker struct {
 	*program
 	// done holds nil for a package that is being checked.
 	done map[string]*types.Package
+	// uses has the names in each touched package, without its tests.
+	uses map[string]*types.Info
+}
+
+func newChecker(p *program) *checker {
+	return &checker{program: p, done: map[string]*types.Package{"unsafe": types.Unsafe}, uses: map[string]*types.Info{}}
 }
 
 func (c *checker) Import(path string) (*types.Package, error) {
@@ -56,7 +61,8 @@ func (c *checker) Import(path string) (*types.Package, error) {
 
 func (c *checker) load(path string) (*types.Package, error) {
 	if pkg := c.touched[path]; pkg != nil {
-		return c.check(path, pkg.code, c, false)
+		c.uses[path] = &types.Info{Defs: map[*ast.Ident]types.Object{}, Uses: map[*ast.Ident]types.Object{}}
+		return c.check(path, pkg.code, c, c.uses[path])
 	}
 	dep := c.dependencies[path]
 	if dep == nil {
@@ -76,12 +82,12 @@ func (c *checker) load(path string) (*types.Package, error) {
 			path = resolved.PkgPath
 		}
 		return c.Import(path)
-	}), true)
+	}), nil)
 }
 
 // check stops at the first import that fails, so that one mistake is reported
-// once, and not by every package above it.
-func (c *checker) check(path string, files []*ast.File, importer types.Importer, ignoreBodies bool) (*types.Package, error) {
+// once, and not by every package above it. Without info, it looks only at declarations.
+func (c *checker) check(path string, files []*ast.File, importer types.Importer, info *types.Info) (*types.Package, error) {
 	for _, file := range files {
 		for _, spec := range file.Imports {
 			if _, err := importer.Import(importOf(spec)); err != nil {
@@ -92,11 +98,11 @@ func (c *checker) check(path string, files []*ast.File, importer types.Importer,
 	var errs []error
 	config := types.Config{
 		Importer:         importer,
-		IgnoreFuncBodies: ignoreBodies,
+		IgnoreFuncBodies: info == nil,
 		Sizes:            types.SizesFor("gc", c.platform.arch),
 		Error:            func(err error) { errs = append(errs, err) },
 	}
-	pkg, _ := config.Check(path, c.files.fset, files, nil) // errs has the first error too.
+	pkg, _ := config.Check(path, c.files.fset, files, info) // errs has the first error too.
 	return pkg, errors.Join(errs...)
 }
 
@@ -114,7 +120,7 @@ func (c *checker) replacing(variant *types.Package) *checker {
 	done := maps.Clone(c.done)
 	maps.DeleteFunc(done, func(_ string, pkg *types.Package) bool { return isStale(pkg) })
 	done[variant.Path()] = variant
-	return &checker{program: c.program, done: done}
+	return &checker{program: c.program, done: done, uses: map[string]*types.Info{}}
 }
 
 type importerFunc func(path string) (*types.Package, error)

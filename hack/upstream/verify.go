@@ -14,8 +14,9 @@ type platform struct{ os, arch string }
 
 func (p platform) String() string { return p.os + "/" + p.arch }
 
-// platforms are those for which the touched packages must type-check: all of
+// platforms are those for which the whole series must type-check: all of
 // Kubernetes' servers and nodes, and the Macs on which its tests are compiled.
+// Each prefix of it must for the first.
 var platforms = []platform{
 	{"linux", "amd64"}, {"linux", "arm64"}, {"linux", "s390x"}, {"linux", "ppc64le"}, {"windows", "amd64"}, {"darwin", "arm64"},
 }
@@ -23,25 +24,35 @@ var platforms = []platform{
 // verify works from the patches' text, with an applier that shares no code with
 // the generator.
 func verify(repo string, base *tree, patches []patch) error {
-	patched := base.clone()
-	for _, p := range patches {
+	patched, files := base.clone(), newFileCache()
+	for i, p := range patches {
 		if err := applyPatch(patched, p.mail); err != nil {
 			return fmt.Errorf("%s does not apply: %w", p.name, err)
 		}
-		fmt.Println(p.name, "applies")
-	}
-	files := newFileCache()
-	for _, platform := range platforms {
-		prog, err := loadProgram(repo, patched, platform, files)
-		if err == nil {
-			err = errors.Join(checkRequirements(patched, prog), prog.typeCheck())
+		whole, due := i == len(patches)-1, platforms[:1]
+		if whole {
+			due = platforms
 		}
-		if err != nil {
-			return fmt.Errorf("with the series applied, for %s:\n%w", platform, err)
+		for _, platform := range due {
+			if err := checkTree(repo, patched, platform, files, whole && platform == platforms[0]); err != nil {
+				return fmt.Errorf("with the series applied up to %s, for %s:\n%w", p.name, platform, err)
+			}
 		}
-		fmt.Printf("%s: %d touched packages type-check with their tests, and import only what Kubernetes requires\n", platform, len(prog.touched))
+		fmt.Printf("%s applies, and type-checks with its tests for %v\n", p.name, due)
 	}
 	return nil
+}
+
+func checkTree(repo string, t *tree, platform platform, files *fileCache, withExports bool) error {
+	prog, err := loadProgram(repo, t, platform, files)
+	if err != nil {
+		return err
+	}
+	c := newChecker(prog)
+	if err := errors.Join(checkRequirements(t, prog), c.typeCheck()); err != nil || !withExports {
+		return err
+	}
+	return c.checkExports()
 }
 
 func applyPatch(t *tree, mail string) error {

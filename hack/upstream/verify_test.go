@@ -60,3 +60,28 @@ func TestExternalTestsShareTypesWithTheirHelpers(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+func TestVerifyFindsAnExportedNameThatThePatchedTreeDoesNotUse(t *testing.T) {
+	const caller = `package a; import "k8s.io/kubernetes/pkg/proxy/localhosthook"; const added = 1; var _ = localhosthook.Used{}`
+	for want, code := range map[string]string{
+		"does not use Spare":    "func Spare() {}",
+		"does not use OnlyHere": "func OnlyHere() {}; var _ = OnlyHere",
+		"does not use Method":   "func (Used) Method() {}",
+		"does not use Field":    "type inner struct{ Field int }",
+	} {
+		wantError(t, verifyFiles(t, map[string]string{
+			"pkg/a/new.go":                 caller,
+			"pkg/proxy/localhosthook/h.go": "package localhosthook; type Used struct{}; " + code,
+		}), want)
+	}
+}
+
+func TestVerifyFindsAPrefixThatOnlyALaterPatchMends(t *testing.T) {
+	base := &tree{changed: map[string][]byte{}, root: writeFiles(t, map[string]string{"go.mod": "module " + kubernetes + "\n"})}
+	first := base.clone()
+	first.changed["pkg/a/a.go"] = []byte("package a; var _ = later\n")
+	second := first.clone()
+	second.changed["pkg/a/b.go"] = []byte("package a; const later = 1\n")
+	patches := []patch{{name: "0001.patch", mail: gitDiff(base, first)}, {name: "0002.patch", mail: gitDiff(first, second)}}
+	wantError(t, verify(repoRoot, base, patches), "up to 0001.patch", "undefined: later")
+}

@@ -6,9 +6,7 @@ body: |
   The tests have a feature label of their own, because they need a listening
   socket and a fallback to other nodes that the other ways of serving
   localhost NodePorts do not all give.
-copies:
-  - from: hack/upstream/_files/test
-    to: test
+adds: [_files/test]
 files:
   - path: test/e2e/feature/feature.go
     edits:

@@ -1,21 +1,20 @@
 subject: "kube-proxy: serve localhost NodePorts in every Linux mode"
 body: |
-  Behind the alpha gate LocalhostNodePortUserspaceProxy, the iptables, ipvs
-  and nftables proxiers start a localhost proxy when nodePortAddresses
-  covers loopback or is unset, and feed it on every sync.
-  LocalhostNodePortUDPProxy adds UDP.
+  With the alpha gate LocalhostNodePortUserspaceProxy, TCP NodePorts answer
+  on loopback in the iptables, ipvs and nftables modes, in both IP families,
+  and kube-proxy never sets route_localnet. For example:
 
-  With the gate on, kube-proxy never sets route_localnet, does not use
-  KubeProxyNFTablesLocalhostNodePorts, and gives open localhost connections
-  up to 10 seconds to end before it exits. Its log is written from a queue,
-  so that a full stderr holds up no client. In iptables mode a rule keeps
-  clients from any other program that has bound a NodePort on loopback.
-  Which other addresses serve NodePorts does not change.
-copies:
-  - from: pkg/proxy/localhosthook
-    to: pkg/proxy/localhosthook
-  - from: hack/upstream/_files/cmd
-    to: cmd
+    --nodeport-addresses=primary,127.0.0.1/32
+
+  An unset list serves 127.0.0.1 and ::1. Which other addresses serve
+  NodePorts does not change, and KubeProxyNFTablesLocalhostNodePorts is not
+  used. In iptables mode a rule keeps clients from any other program that
+  has bound such a port.
+
+  kube-proxy gives open localhost connections up to 10 seconds to end
+  before it exits, and writes its log from a queue, so that a full stderr
+  holds up no client. The feature is usable from this patch on.
+adds: [localhosthook, _files/cmd]
 files:
   - path: pkg/features/kube_features.go
     edits:
@@ -23,11 +22,6 @@ files:
         at: LocalStorageCapacityIsolationFSQuotaMonitoring
         do: after
         text: |
-          // kep: https://kep.k8s.io/6032
-          //
-          // Makes kube-proxy's userspace proxy for loopback NodePorts serve UDP too.
-          LocalhostNodePortUDPProxy featuregate.Feature = "LocalhostNodePortUDPProxy"
-
           // kep: https://kep.k8s.io/6032
           //
           // Makes kube-proxy serve TCP NodePorts on loopback from userspace, in every
@@ -38,10 +32,6 @@ files:
         at: "LocalStorageCapacityIsolationFSQuotaMonitoring:"
         do: after
         text: |
-          LocalhostNodePortUDPProxy: {
-            {Version: version.MustParse("1.37"), Default: false, PreRelease: featuregate.Alpha},
-          },
-
           LocalhostNodePortUserspaceProxy: {
             {Version: version.MustParse("1.37"), Default: false, PreRelease: featuregate.Alpha},
           },
@@ -49,8 +39,6 @@ files:
         at: "LocalStorageCapacityIsolationFSQuotaMonitoring:"
         do: after
         text: |
-          LocalhostNodePortUDPProxy: {LocalhostNodePortUserspaceProxy},
-
           LocalhostNodePortUserspaceProxy: {},
 
   - path: pkg/proxy/apis/config/types.go
@@ -70,8 +58,8 @@ files:
         span: &loopbackSpan ["Serving NodePorts", "'localhost')."]
         text: &loopbackText |
           Feature gates decide what answers on loopback. With
-          LocalhostNodePortUserspaceProxy, every Linux mode serves TCP (and UDP, with
-          LocalhostNodePortUDPProxy) on the loopback IPs that the list covers, or on
+          LocalhostNodePortUserspaceProxy, every Linux mode serves TCP
+          on the loopback IPs that the list covers, or on
           127.0.0.1 and ::1 if there is no list. Without it, iptables mode serves IPv4
           loopback unless told not to, and nftables mode serves TCP if
           KubeProxyNFTablesLocalhostNodePorts is on and the list names loopback.
@@ -169,11 +157,6 @@ files:
         text: |
           // Ahead of the rules, so that a failure to write them does not hold loopback back.
           proxier.localhost.Sync(proxier.svcPortMap, proxier.endpointsMap, proxier.topologyLabels, serviceUpdateResult, endpointUpdateResult)
-      - &clearFlows
-        in: syncProxyRules
-        at: if endpointUpdateResult.ConntrackCleanupRequired
-        do: before
-        text: proxier.localhost.ClearKernelFlows(proxier.conntrack)
       - {in: syncProxyRules, at: _ = proxier.svcPortMap.Update, do: reword, span: [_, "="], text: "serviceUpdateResult :="}
 
   - path: pkg/proxy/nftables/proxier.go
@@ -185,7 +168,6 @@ files:
       - *field
       - *start
       - *sync
-      - *clearFlows
       - in: NewProxier
         at: &alphaCheck if utilfeature.DefaultFeatureGate.Enabled(features.KubeProxyNFTablesLocalhostNodePorts)
         do: condition
@@ -210,7 +192,6 @@ files:
       - *field
       - *start
       - *sync
-      - *clearFlows
       - in: Proxier
         at: localhostNodePorts
         do: reword
