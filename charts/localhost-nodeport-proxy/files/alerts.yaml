@@ -28,6 +28,12 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: A localhost port cannot be bound at {{ $labels.instance }}. The log names it.
+  - alert: LocalhostNodePortServiceDown
+    expr: kubeproxy_localhost_nodeport_unserved_ports{reason="endpoints_failing"} > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: No endpoint of a Service answers the proxy at {{ $labels.instance }}, so its port turns clients away. The log names it.
   - alert: LocalhostNodePortClientsTurnedAway
     expr: rate(kubeproxy_localhost_nodeport_connections_total{result!="connected"}[5m]) > 0
     for: 10m

@@ -16,6 +16,8 @@ tests:
   - {series: 'kubeproxy_localhost_nodeport_unserved_ports{reason="intercepted", instance="well"}', values: '1 1 0x58'}
   - {series: 'kubeproxy_localhost_nodeport_unserved_ports{reason="bind_failed", instance="sick"}', values: '1x60'}
   - {series: 'kubeproxy_localhost_nodeport_unserved_ports{reason="bind_failed", instance="well"}', values: '1 1 0x58'}
+  - {series: 'kubeproxy_localhost_nodeport_unserved_ports{reason="endpoints_failing", instance="sick"}', values: '1x60'}
+  - {series: 'kubeproxy_localhost_nodeport_unserved_ports{reason="endpoints_failing", instance="well"}', values: '1 1 0x58'}
   - {series: 'kubeproxy_localhost_nodeport_connections_total{result="over_limit", instance="sick"}', values: '0+1x60'}
   - {series: 'kubeproxy_localhost_nodeport_connections_total{result="over_limit", instance="well"}', values: '0 1x59'}
   - {series: 'kubeproxy_localhost_nodeport_dial_failures_total{reason="refused", instance="sick"}', values: '0+1x60'}
@@ -33,6 +35,7 @@ tests:
     - {labels: '{alertname="LocalhostNodePortNotSynced", instance="sick"}', value: 1}
     - {labels: '{alertname="LocalhostNodePortIntercepted", instance="sick"}', value: 1}
     - {labels: '{alertname="LocalhostNodePortTaken", instance="sick"}', value: 1}
+    - {labels: '{alertname="LocalhostNodePortServiceDown", instance="sick"}', value: 1}
     - {labels: '{alertname="LocalhostNodePortClientsTurnedAway", instance="sick"}', value: 1}
     - {labels: '{alertname="LocalhostNodePortEndpointsFailing", instance="sick"}', value: 1}
     - {labels: '{alertname="LocalhostNodePortDatagramsDropped", instance="sick"}', value: 1}
