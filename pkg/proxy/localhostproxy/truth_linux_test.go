@@ -364,21 +364,21 @@ func TestProbeOfASilentPodGivesItsDescriptorBack(t *testing.T) {
 const slowProbeRate = lowLimit / 32
 
 // startWithSlowProbes returns a Proxy with a port that refuses, and that port's pod. It needs a process of its own.
-func startWithSlowProbes(t *testing.T) (*fixture, pod) {
+func startWithSlowProbes(t *testing.T) (*fixture, netip.AddrPort, pod) {
 	var limit unix.Rlimit
 	check(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
 	check(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: lowLimit, Max: limit.Max}))
 	f := start(t)
 	p := f.refusingPod()
-	f.set(f.service(), p)
+	addr := f.set(f.service(), p)
 	f.wantMetric(failingPorts, 1)
 	check(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit))
-	return f, p
+	return f, addr, p
 }
 
 func TestProbesKeepToTheRateThatTheLimitOnDescriptorsAllows(t *testing.T) {
 	alone(t, func() {
-		f, _ := startWithSlowProbes(t)
+		f, _, _ := startWithSlowProbes(t)
 		var pods []pod
 		for range 500 {
 			pods = append(pods, f.refusingPod())
@@ -397,19 +397,23 @@ func TestProbesKeepToTheRateThatTheLimitOnDescriptorsAllows(t *testing.T) {
 func TestBacklogOfNewPortsDoesNotDelayARecovery(t *testing.T) {
 	alone(t, func() {
 		const newPorts = 200
-		f, returning := startWithSlowProbes(t)
+		f, addr, returning := startWithSlowProbes(t)
 		good := f.pod("good")
 		for range newPorts {
 			f.put(f.service(), good)
 		}
 		f.sync()
-		// The failing port may have had a probe in line already.
-		synced := activeOpens(t)
-		eventually(t, "there have been a few probes", func() bool { return activeOpens(t) >= synced+5 })
+		nettest.Settle()
 
+		// The first recovery may be owed to a probe that was in line already.
 		before := activeOpens(t)
-		f.run("back", returning)
-		f.wantMetric(failingPorts, 0)
+		for range 2 {
+			returning = f.run("back", returning)
+			f.wantMetric(failingPorts, 0)
+			returning.crash()
+			f.wantReset(addr)
+			f.wantMetric(failingPorts, 1)
+		}
 		if probes := activeOpens(t) - before; probes > newPorts/2 {
 			t.Errorf("the port recovered only after %d probes", probes)
 		}
