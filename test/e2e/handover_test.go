@@ -62,7 +62,8 @@ func repeat(ctx context.Context, pause time.Duration, steps ...func() error) (fi
 	}
 }
 
-var _ = describeModes("add-on's hand-over", []string{nftables}, func(mode string) {
+// No kube-proxy runs here. Of the native modes, this is the one with time to spare.
+var _ = describeModes("add-on's hand-over", []string{iptables}, func(mode string) {
 	var f *fixture
 	BeforeEach(func(ctx context.Context) { f = newFixture(ctx, mode, cluster.DualStack) })
 

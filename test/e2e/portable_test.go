@@ -17,7 +17,8 @@ var _ = describeModes("kube-proxy", nativeModes, func(mode string) {
 	for _, stack := range allStacks {
 		specs := []func(*fixture){reachSpecs, kernelSpecs}
 		if stack == cluster.DualStack {
-			specs = []func(*fixture){portableSpecs, relaySpecs, neighbourRuleSpecs, dnsSpecs, registrySpecs}
+			// Both programs relay an open stream with the same code, so the add-on leaves out the specs of that.
+			specs = []func(*fixture){portableSpecs, relaySpecs, endingSpecs, fidelitySpecs, neighbourRuleSpecs, dnsSpecs, registrySpecs}
 		}
 		withSharedFixture(mode, stack, serveWithKubeProxy, specs...)
 	}
@@ -45,8 +46,6 @@ func relaySpecs(f *fixture) {
 	affinitySpecs(f)
 	failoverSpecs(f)
 	truthSpecs(f)
-	endingSpecs(f)
-	fidelitySpecs(f)
 	ownershipSpecs(f)
 	reportingSpecs(f)
 }
