@@ -197,8 +197,8 @@ func TestServiceThatHasItsShareOfTheMemoryGetsNoNewClientsUntilItsStreamsCalmDow
 func TestNewStreamsStartSmallOnceTheirServiceHasSpentItsLargeBuffers(t *testing.T) {
 	withStreamMemory(t, 4<<20)
 	f := start(t, withoutParallelDials)
-	p := f.distantPod()
-	addr := f.set(f.service(), p)
+	greedy, p := f.service(), f.distantPod()
+	addr := f.set(greedy, p)
 	f.keepOwnEndsSmall(p)
 	for streamMemoryInUse(t) < 4<<20/3 {
 		_, server := f.connect(addr, p)
@@ -206,6 +206,8 @@ func TestNewStreamsStartSmallOnceTheirServiceHasSpentItsLargeBuffers(t *testing.
 		// From then on it counts as what it holds, which may be less than it was allowed.
 		f.passSeconds(1)
 	}
+	wantMentions(t, strings.Join(f.logged("small buffers"), ""), "shop/"+greedy.Name)
+
 	bufferOf := func(client, server *net.TCPConn) int {
 		wantRelayed(t, client, server)
 		return socketOption(t, otherEnd(t, server), unix.SOL_SOCKET, unix.SO_RCVBUF)
