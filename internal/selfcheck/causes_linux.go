@@ -7,6 +7,8 @@ import (
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
+
+	"github.com/localhostproxy/localhostproxy/internal/stockfeature"
 )
 
 // Fault says why a port's clients do not arrive, in sentences for an operator.
@@ -50,9 +52,9 @@ func suspects(arrival localhostproxy.Arrival, port localhostproxy.Port, n node) 
 		return []suspect{iptablesMode}
 	case arrival == localhostproxy.AnsweredElsewhere:
 		return []suspect{natRule}
-	case n.feature == featureAlpha && (mayBeRejectedAsUDP || mayBeRejected && !n.relaysInFamilyOf(addr)):
+	case n.feature == stockfeature.Alpha && (mayBeRejectedAsUDP || mayBeRejected && !n.relaysInFamilyOf(addr)):
 		return []suspect{alphaGate}
-	case n.feature == featureBeta && mayBeRejectedAsUDP && n.relaysInFamilyOf(addr):
+	case n.feature == stockfeature.Beta && mayBeRejectedAsUDP && n.relaysInFamilyOf(addr):
 		return []suspect{loopbackListed}
 	case n.mode == kubeproxyconfig.ProxyModeIPTables && mayBeDroppedByPolicy:
 		return []suspect{localPolicy}

@@ -9,9 +9,11 @@ import (
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
+
+	"github.com/localhostproxy/localhostproxy/internal/stockfeature"
 )
 
-func nftablesWith(f feature, list ...string) node {
+func nftablesWith(f stockfeature.State, list ...string) node {
 	var n node
 	n.note(settings{Mode: kubeproxyconfig.ProxyModeNFTables, NodePortAddresses: list, feature: f})
 	return n
@@ -35,10 +37,10 @@ func TestSuspectsAreOnlyThoseThatFit(t *testing.T) {
 		byDefault   = with(settings{Mode: kubeproxyconfig.ProxyModeIPTables})
 		primaryOnly = with(settings{Mode: kubeproxyconfig.ProxyModeIPTables, NodePortAddresses: []string{"192.0.2.0/24"}})
 		nftables    = with(settings{Mode: kubeproxyconfig.ProxyModeNFTables})
-		gated       = nftablesWith(featureAlpha, "primary")
-		gatedList   = nftablesWith(featureAlpha, "primary", "localhost")
-		beta        = nftablesWith(featureBeta, "primary")
-		betaList    = nftablesWith(featureBeta, "primary", "127.0.0.1/32")
+		gated       = nftablesWith(stockfeature.Alpha, "primary")
+		gatedList   = nftablesWith(stockfeature.Alpha, "primary", "localhost")
+		beta        = nftablesWith(stockfeature.Beta, "primary")
+		betaList    = nftablesWith(stockfeature.Beta, "primary", "127.0.0.1/32")
 
 		tcp6      = portAt(netip.MustParseAddrPort("[::1]:30000"))
 		udp6      = localhostproxy.Port{Socket: localhostproxy.Socket{Address: tcp6.Address, Protocol: v1.ProtocolUDP}}

@@ -85,7 +85,7 @@ func New(logger klog.Logger, config Config) *Checker {
 		config:      config,
 		events:      events,
 		clock:       clock.RealClock{},
-		inspectNode: inspectNode,
+		inspectNode: (&inspector{url: kubeProxyURL}).inspect,
 		failing:     map[localhostproxy.Socket]*record{},
 	}
 }

@@ -8,6 +8,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
+
+	"github.com/localhostproxy/localhostproxy/internal/stockfeature"
 )
 
 const (
@@ -25,17 +27,17 @@ func TestFixForAPortThatKubeProxyHoldsFollowsItsVersionAndList(t *testing.T) {
 	port := withEndpoint("127.0.0.1:30000")
 	f := start(t)
 	f.unbound = []localhostproxy.Port{port}
-	for entry, want := range map[string]map[feature]string{
-		"localhost":    {featureAlpha: gateOff, featureBeta: loopbackOut},
-		"127.0.0.1/32": {featureAlpha: gateOff, featureBeta: loopbackOut},
-		"127.0.1.1/32": {featureAlpha: gateOff},
-		"127.0.0.1/1":  {featureBeta: loopbackOut},
+	for entry, want := range map[string]map[stockfeature.State]string{
+		"localhost":    {stockfeature.Alpha: gateOff, stockfeature.Beta: loopbackOut},
+		"127.0.0.1/32": {stockfeature.Alpha: gateOff, stockfeature.Beta: loopbackOut},
+		"127.0.1.1/32": {stockfeature.Alpha: gateOff},
+		"127.0.0.1/1":  {stockfeature.Beta: loopbackOut},
 		"::1/128":      {},
 		"0.0.0.0/0":    {},
 		"all":          {},
 		"primary":      {},
 	} {
-		for _, feature := range []feature{featureAlpha, featureBeta, featureOff} {
+		for _, feature := range []stockfeature.State{stockfeature.Alpha, stockfeature.Beta, stockfeature.Off} {
 			f.node = nftablesWith(feature, "192.0.2.0/24", entry)
 			f.pass(interval)
 			got := f.fixes[port.Socket]
@@ -53,7 +55,7 @@ func TestKubeProxyIsNotBlamedForAPortThatItNeverOpens(t *testing.T) {
 	held := withEndpoint("[::1]:30000")
 
 	f := start(t)
-	f.node = nftablesWith(featureBeta, "localhost")
+	f.node = nftablesWith(stockfeature.Beta, "localhost")
 	f.unbound = []localhostproxy.Port{udp, published, noEndpoint, withEndpoint("127.0.1.1:30000"), held}
 	f.pass(interval)
 	if len(f.fixes) != 1 || f.fixes[held.Socket] == "" {

@@ -2,8 +2,8 @@ package selfcheck
 
 import (
 	"context"
+	"errors"
 	"net/netip"
-	"slices"
 
 	v1 "k8s.io/api/core/v1"
 	utilsysctl "k8s.io/component-helpers/node/util/sysctl"
@@ -11,11 +11,8 @@ import (
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
-)
 
-var (
-	localhost4 = netip.MustParseAddr("127.0.0.1")
-	localhost6 = netip.IPv6Loopback()
+	"github.com/localhostproxy/localhostproxy/internal/stockfeature"
 )
 
 // node is what is known of the rules on this one.
@@ -26,18 +23,32 @@ type node struct {
 	mode kubeproxyconfig.ProxyMode
 	// takesLoopback is set if iptables mode's settings have it translate 127.0.0.0/8.
 	takesLoopback bool
-	feature       feature
-	// relays4 and relays6 are set where that feature listens on TCP NodePorts, and rejects UDP.
+	feature       stockfeature.State
+	// relays4 and relays6 are set where nftables mode listens on TCP NodePorts, and rejects UDP.
 	relays4, relays6 bool
 }
 
-// inspectNode makes do without whatever it cannot read.
-func inspectNode(ctx context.Context) node {
+// inspector finds out about this node.
+type inspector struct {
+	url string
+	// last is kube-proxy's last answer, or zero if it has gone since.
+	last settings
+}
+
+// inspect makes do without whatever it cannot read.
+func (i *inspector) inspect(ctx context.Context) node {
+	s, err := askKubeProxy(ctx, i.url)
+	switch {
+	case err == nil:
+		i.last = s
+	case errors.Is(err, context.DeadlineExceeded):
+		// It is there but busy, and its settings do not change while it runs.
+	default:
+		i.last = settings{}
+	}
 	value, _ := utilsysctl.New().GetSysctl("net/ipv4/conf/all/route_localnet")
 	n := node{routeLocalnet: value == 1}
-	if s, err := askKubeProxy(ctx, kubeProxyURL); err == nil {
-		n.note(s)
-	}
+	n.note(i.last)
 	return n
 }
 
@@ -52,7 +63,8 @@ func (n *node) note(s settings) {
 		n.takesLoopback = len(selected.Addresses) > 0
 	case kubeproxyconfig.ProxyModeNFTables:
 		n.feature = s.feature
-		n.relays4, n.relays6 = s.relaysAt(localhost4), s.relaysAt(localhost6)
+		n.relays4 = s.feature.RelaysAt(stockfeature.Localhost4, s.NodePortAddresses)
+		n.relays6 = s.feature.RelaysAt(stockfeature.Localhost6, s.NodePortAddresses)
 	}
 }
 
@@ -61,20 +73,4 @@ func (n node) relaysInFamilyOf(addr netip.Addr) bool {
 		return n.relays4
 	}
 	return n.relays6
-}
-
-// relaysAt follows Kubernetes' ContainsExplicitLoopback, which changed with the beta.
-// In neither version does an entry for every address count.
-func (s settings) relaysAt(localhost netip.Addr) bool {
-	return s.feature != featureOff && slices.ContainsFunc(s.NodePortAddresses, func(entry string) bool {
-		prefix, err := netip.ParsePrefix(entry)
-		switch {
-		case err != nil:
-			return entry == kubeproxyconfig.NodePortAddressesLocalhost
-		case s.feature == featureAlpha:
-			return prefix.Masked().Addr().IsLoopback() && prefix.Addr().Is4() == localhost.Is4()
-		default:
-			return prefix.Bits() > 0 && prefix.Contains(localhost)
-		}
-	})
 }

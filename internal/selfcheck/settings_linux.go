@@ -12,14 +12,15 @@ import (
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
 	"k8s.io/component-base/featuregate"
-	"k8s.io/kubernetes/pkg/features"
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
+
+	"github.com/localhostproxy/localhostproxy/internal/stockfeature"
 )
 
 const (
 	// kubeProxyURL is where kube-proxy shows its settings, unless its metrics are at another address.
 	kubeProxyURL = "http://127.0.0.1:10249"
-	askTimeout   = 2 * time.Second
+	askTimeout   = 5 * time.Second
 	maxPageSize  = 1 << 20
 )
 
@@ -29,19 +30,8 @@ type settings struct {
 	NodePortAddresses []string
 	IPTables          struct{ LocalhostNodePorts *bool }
 
-	feature feature
+	feature stockfeature.State
 }
-
-// feature is the state of nftables mode's own support for localhost NodePorts.
-type feature int
-
-const (
-	featureOff feature = iota
-	// featureAlpha is 1.37's, which rejects whatever it does not serve.
-	featureAlpha
-	// featureBeta is that of 1.38 and later, which does nothing unless the list names loopback.
-	featureBeta
-)
 
 func askKubeProxy(ctx context.Context, url string) (settings, error) {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
@@ -54,7 +44,7 @@ func askKubeProxy(ctx context.Context, url string) (settings, error) {
 	return s, err
 }
 
-func fetch[T settings | feature](ctx context.Context, url string, read func(io.Reader) (T, error)) (T, error) {
+func fetch[T settings | stockfeature.State](ctx context.Context, url string, read func(io.Reader) (T, error)) (T, error) {
 	var nothing T
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
@@ -81,26 +71,26 @@ func readSettings(configz io.Reader) (settings, error) {
 	return page.Settings, err
 }
 
-func readFeature(metrics io.Reader) (feature, error) {
+func readFeature(metrics io.Reader) (stockfeature.State, error) {
 	parser := expfmt.NewTextParser(model.UTF8Validation)
 	families, err := parser.TextToMetricFamilies(metrics)
 	if err != nil {
-		return featureOff, err
+		return stockfeature.Off, err
 	}
 	samples, err := expfmt.ExtractSamples(&expfmt.DecodeOptions{}, slices.Collect(maps.Values(families))...)
 	if err != nil {
-		return featureOff, err
+		return stockfeature.Off, err
 	}
 	i := slices.IndexFunc(samples, func(s *model.Sample) bool {
 		return s.Metric[model.MetricNameLabel] == "kubernetes_feature_enabled" &&
-			s.Metric["name"] == model.LabelValue(features.KubeProxyNFTablesLocalhostNodePorts)
+			s.Metric["name"] == stockfeature.Gate
 	})
 	switch {
 	case i < 0 || samples[i].Value == 0:
-		return featureOff, nil
+		return stockfeature.Off, nil
 	case samples[i].Metric["stage"] == model.LabelValue(featuregate.Alpha):
-		return featureAlpha, nil
+		return stockfeature.Alpha, nil
 	default:
-		return featureBeta, nil
+		return stockfeature.Beta, nil
 	}
 }

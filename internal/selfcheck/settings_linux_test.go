@@ -1,10 +1,13 @@
 package selfcheck
 
 import (
+	"context"
 	"io"
 	"net/http"
 	"net/http/httptest"
 	"testing"
+
+	"github.com/localhostproxy/localhostproxy/internal/stockfeature"
 )
 
 func TestFeatureIsReadFromTheMetricsThoughTheConfigurationListsNoGate(t *testing.T) {
@@ -15,15 +18,15 @@ func TestFeatureIsReadFromTheMetricsThoughTheConfigurationListsNoGate(t *testing
 	)
 	for name, test := range map[string]struct {
 		metrics string
-		want    feature
+		want    stockfeature.State
 		fails   bool
 	}{
-		"1.36":                 {metrics: others, want: featureOff},
-		"1.37":                 {metrics: gate + `stage="ALPHA"} 0`, want: featureOff},
-		"1.37 with the gate":   {metrics: gate + `stage="ALPHA"} 1`, want: featureAlpha},
-		"1.38":                 {metrics: gate + `stage="BETA"} 1`, want: featureBeta},
-		"1.38 with it off":     {metrics: gate + `stage="BETA"} 0`, want: featureOff},
-		"generally available":  {metrics: gate + `stage=""} 1`, want: featureBeta},
+		"1.36":                 {metrics: others, want: stockfeature.Off},
+		"1.37":                 {metrics: gate + `stage="ALPHA"} 0`, want: stockfeature.Off},
+		"1.37 with the gate":   {metrics: gate + `stage="ALPHA"} 1`, want: stockfeature.Alpha},
+		"1.38":                 {metrics: gate + `stage="BETA"} 1`, want: stockfeature.Beta},
+		"1.38 with it off":     {metrics: gate + `stage="BETA"} 0`, want: stockfeature.Off},
+		"generally available":  {metrics: gate + `stage=""} 1`, want: stockfeature.Beta},
 		"a page of other text": {metrics: "<html>", fails: true},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -37,5 +40,24 @@ func TestFeatureIsReadFromTheMetricsThoughTheConfigurationListsNoGate(t *testing
 				t.Errorf("got feature %d and error %v, want %+v", got.feature, err, test)
 			}
 		})
+	}
+}
+
+func TestKubeProxysLastAnswerStandsWhileItIsSlowButNotOnceItHasGone(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, `{"kubeproxy.config.k8s.io": {"mode": "ipvs"}}`)
+	}))
+	defer server.Close()
+	i := inspector{url: server.URL}
+	i.inspect(t.Context())
+
+	expired, cancel := context.WithTimeout(t.Context(), 0)
+	defer cancel()
+	if got := i.inspect(expired).mode; got != "ipvs" {
+		t.Errorf("after a timeout the mode is %q, want the last one", got)
+	}
+	server.Close()
+	if got := i.inspect(t.Context()).mode; got != "" {
+		t.Errorf("after a refusal the mode is %q, want none", got)
 	}
 }

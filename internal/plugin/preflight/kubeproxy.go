@@ -18,12 +18,11 @@ import (
 	cliflag "k8s.io/component-base/cli/flag"
 	kubeproxyconfig "k8s.io/kube-proxy/config/v1alpha1"
 	"sigs.k8s.io/yaml"
+
+	"github.com/localhostproxy/localhostproxy/internal/stockfeature"
 )
 
-const (
-	stockGate = "KubeProxyNFTablesLocalhostNodePorts"
-	ourGate   = "LocalhostNodePortUserspaceProxy"
-)
+const ourGate = "LocalhostNodePortUserspaceProxy"
 
 // kubeProxyPods select those of kubeadm and most managed clusters, and static ones.
 var kubeProxyPods = []string{"k8s-app=kube-proxy", "component=kube-proxy"}
@@ -132,8 +131,8 @@ func (s settings) fault(args []string) string {
 	// The redirect takes TCP clients before any rule sees them.
 	udp := slices.ContainsFunc(args, func(arg string) bool { return strings.Contains(arg, "LocalhostNodePortUDPProxy=true") })
 	avoidsRules := slices.Contains(args, "--kernel-redirect") && !udp
-	stock, set := s.FeatureGates[stockGate]
-	stock = s.Mode == "nftables" && (stock || !set && s.minor >= 38)
+	stock := s.stockFeature()
+	relays := stock.RelaysAt(stockfeature.Localhost4, s.NodePortAddresses) || stock.RelaysAt(stockfeature.Localhost6, s.NodePortAddresses)
 
 	switch {
 	case s.FeatureGates[ourGate]:
@@ -143,14 +142,30 @@ func (s settings) fault(args []string) string {
 		return "kube-proxy is in iptables mode, and its rules take 127.0.0.1 before the add-on sees a client.\n" +
 			s.fix("localhostNodePorts: false under iptables", "--iptables-localhost-nodeports=false") + "\n" +
 			"  The add-on cannot write rules. So from then on, a NodePort's loopback address is open to any local program while the add-on is down."
-	case stock && s.minor >= 38 && s.namesLoopback():
+	case stock == stockfeature.Beta && relays:
 		return "kube-proxy is in nftables mode with loopback among its NodePort addresses, so it takes the add-on's TCP ports and rejects UDP.\n" +
 			s.fix("nodePortAddresses: [primary], or another list without loopback,", "--nodeport-addresses=primary, or another list without loopback")
-	case stock && s.minor < 38 && (s.namesLoopback() || !avoidsRules):
-		return "kube-proxy is in nftables mode with the gate " + stockGate + ", which keeps clients of loopback from the add-on.\n" +
-			s.fix(stockGate+": false under featureGates", "--feature-gates="+stockGate+"=false")
+	case stock == stockfeature.Alpha && (relays || !avoidsRules):
+		return "kube-proxy is in nftables mode with the gate " + stockfeature.Gate + ", which keeps clients of loopback from the add-on.\n" +
+			s.fix(stockfeature.Gate+": false under featureGates", "--feature-gates="+stockfeature.Gate+"=false")
 	}
 	return ""
+}
+
+// stockFeature takes an unknown version for 1.37, whose fix works on every one.
+func (s settings) stockFeature() stockfeature.State {
+	state, on := stockfeature.Alpha, s.minor == 37 && s.FeatureGates["AllAlpha"]
+	if s.minor >= 38 {
+		allBeta, set := s.FeatureGates["AllBeta"]
+		state, on = stockfeature.Beta, allBeta || !set
+	}
+	if given, set := s.FeatureGates[stockfeature.Gate]; set {
+		on = given
+	}
+	if !on || s.Mode != "nftables" {
+		return stockfeature.Off
+	}
+	return state
 }
 
 func (s settings) fix(field, flag string) string {
@@ -171,14 +186,10 @@ func (s settings) takesIPv4Loopback() bool {
 	return len(ipv4) == 0 || slices.ContainsFunc(ipv4, selectsLoopback)
 }
 
-func (s settings) namesLoopback() bool {
-	return slices.ContainsFunc(s.NodePortAddresses, selectsLoopback)
-}
-
 func selectsLoopback(entry string) bool {
 	prefix, err := netip.ParsePrefix(entry)
 	if err != nil {
 		return entry == "localhost" || entry == "all"
 	}
-	return prefix.Contains(netip.MustParseAddr("127.0.0.1")) || prefix.Contains(netip.IPv6Loopback())
+	return prefix.Contains(stockfeature.Localhost4)
 }
