@@ -9,11 +9,13 @@ import (
 const (
 	// OurKubeProxy is ./cmd/kube-proxy, as hack/lib.sh names it on PATH.
 	OurKubeProxy = "kube-proxy"
-	// StockKubeProxy is Kubernetes' own, built from the same dependency.
-	StockKubeProxy = "kube-proxy-stock"
 	// KubeProxyMetricsAddress is kube-proxy's default, for [Host.Metrics].
 	KubeProxyMetricsAddress = "127.0.0.1:10249"
 )
+
+// StockKubeProxy is Kubernetes' own, built from the same dependency. A suite may
+// name another release's here, before it starts any.
+var StockKubeProxy = "kube-proxy-stock"
 
 // KubeProxy describes a kube-proxy to run on a node.
 type KubeProxy struct {

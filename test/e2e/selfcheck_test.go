@@ -68,7 +68,7 @@ var _ = describeModes("add-on's self-check", []string{nftables}, func(string) {
 		go greetDatagrams(closeLater(must(good.ListenPacket("udp", fmt.Sprint(":", backendPort)))), good.Name+"\n")
 		s, local := home.addService(ctx, alsoOver(v1.ProtocolUDP)), home.addServiceFor(ctx, good, externalLocal, inStack(cluster.IPv4Only))
 		s.setEndpoints(ctx, good.endpoint(), home.addPod(ctx, home.remote).endpoint())
-		gate := "--feature-gates=" + alphaGate + "=true"
+		feature := home.stockFeature(ctx)
 		tcp4, tcp6, udp4, udp6 := "TCP "+s.at(loopback4).String(), "TCP "+s.at(loopback6).String(), "UDP "+s.at(loopback4).String(), "UDP "+s.at(loopback6).String()
 		localTCP := "TCP " + local.addr().String()
 		stock := func(mode string, args ...string) func(*fixture) {
@@ -78,23 +78,26 @@ var _ = describeModes("add-on's self-check", []string{nftables}, func(string) {
 		}
 
 		// The cases wait side by side, each on a node of its own.
-		cases := []struct {
+		type faultCase struct {
 			cause   func(*fixture)
 			sockets []string
 			fix     string
 			addon   *addonPod
 			since   time.Time
-		}{
+		}
+		cases := []faultCase{
 			{cause: stock(iptables), sockets: []string{tcp4, udp4, localTCP}, fix: "iptables.localhostNodePorts: false"},
 			{cause: stock(iptables, "--iptables-localhost-nodeports=false"), sockets: []string{localTCP}, fix: "set that policy to Cluster"},
-			{cause: stock(nftables, gate), sockets: []string{tcp4, tcp6, udp4, udp6, localTCP}, fix: "turn that gate off"},
-			{cause: stock(nftables, gate, "--nodeport-addresses=primary,localhost"), sockets: []string{udp4, udp6}, fix: "turn that gate off"},
+			{cause: stock(nftables, append(feature.on, "--nodeport-addresses=primary,localhost")...), sockets: []string{udp4, udp6}, fix: feature.fix},
 			{cause: func(f *fixture) {
 				stock(nftables)(f)
 				for _, protocol := range []string{"tcp", "udp"} {
 					f.run(ctx, "ip6tables", "-w", "-A", "INPUT", "-p", protocol, "--dport", fmt.Sprint(s.nodePort()), "-j", "DROP")
 				}
 			}, sockets: []string{tcp6, udp6}, fix: "accept the port on loopback"},
+		}
+		if feature.alpha {
+			cases = append(cases, faultCase{cause: stock(nftables, feature.on...), sockets: []string{tcp4, tcp6, udp4, udp6, localTCP}, fix: feature.fix})
 		}
 		for i := range cases {
 			c, f := &cases[i], newFixture(ctx, nftables, cluster.DualStack)

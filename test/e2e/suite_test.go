@@ -47,9 +47,14 @@ var (
 	// others are about behaviour that any kube-proxy could have.
 	own = Label(ownLabel)
 
+	// needAlphaRejects matches the specs that expect kube-proxy to reject TCP on loopback, as only 1.37 does.
+	needAlphaRejects = []string{"rules of kube-proxy's alpha gate", "serves beside reject rules", "reports a cgroup that holds the add-on"}
+
 	kubeProxyBinary = flag.String("kube-proxy", cluster.OurKubeProxy, "The kube-proxy to test: a path, or a name on PATH.")
 	kubeProxyArgs   = flag.String("kube-proxy-args", bothGatesOn,
 		"The arguments that make it serve loopback. With any others than the default, the specs labelled "+ownLabel+" are left out.")
+	neighbour = flag.String("neighbour", "",
+		"A kube-proxy of another release, in place of the stock one. Unless there is a focus, only the add-on's specs run.")
 	patience = flag.Duration("patience", slowness*30*time.Second, "How long a spec waits for a condition before it fails.")
 
 	// slowness stretches time limits in an emulated guest.
@@ -76,6 +81,13 @@ func TestE2E(t *testing.T) {
 	}
 	if !hasOurGates() {
 		suite.LabelFilter = fmt.Sprintf("(%s) && !%s", suite.LabelFilter, ownLabel)
+	}
+	if *neighbour != "" {
+		cluster.StockKubeProxy = *neighbour
+		suite.SkipStrings = append(suite.SkipStrings, needAlphaRejects...)
+		if len(suite.FocusStrings) == 0 {
+			suite.FocusStrings = []string{`\] (the )?add-on`}
+		}
 	}
 	reporter.SilenceSkips = true
 	RunSpecs(t, "Localhost NodePorts", Label("Feature:"+mainGate), suite, reporter)
