@@ -9,6 +9,7 @@ package localhosthook
 import (
 	"context"
 	"net/netip"
+	"os"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -57,7 +58,7 @@ func NewSet(logger klog.Logger, config *kubeproxyconfig.KubeProxyConfiguration, 
 		logger.Info("Two feature gates ask for localhost NodePorts; only one of them is used", "used", gate, "ignored", alpha)
 	}
 	warnOfRouteLocalnet(logger, utilsysctl.New())
-	fitMemory(logger)
+	fitMemory(logger, os.DirFS("/"))
 	return &Set{
 		config:  config.DeepCopy(),
 		udp:     enabled(udpGate),

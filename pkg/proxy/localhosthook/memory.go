@@ -18,8 +18,8 @@ import (
 // buffers too, and a process that reaches it with those is not killed: it hangs.
 // Streams get half. Go's runtime gets three quarters, unless GOMEMLIMIT says otherwise,
 // since the two seldom need all of theirs together.
-func fitMemory(logger klog.Logger) {
-	limit, found := cgroupMemoryLimit(os.DirFS("/"))
+func fitMemory(logger klog.Logger, root fs.FS) {
+	limit, found := cgroupMemoryLimit(root)
 	if !found {
 		return
 	}

@@ -4,6 +4,7 @@ package localhosthook
 
 import (
 	"context"
+	"os"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -20,7 +21,7 @@ const (
 
 // FitMemory divides the cgroup's memory limit between streams and Go's runtime, for a program that has no Set.
 func FitMemory(logger klog.Logger) {
-	fitMemory(logger)
+	fitMemory(logger, os.DirFS("/"))
 }
 
 // Proxies has the localhost proxies of a program that has no Set. Every Add comes before Run.
