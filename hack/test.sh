@@ -23,15 +23,23 @@ stage_unit() {
   "${test[@]}" $packages
 }
 
-# Our packages as each prefix of the patch series has them. Go's test cache spares
-# a package that a patch leaves as it is.
+# Our packages as each prefix of the patch series has them. Those tests mostly
+# wait, so the prefixes run side by side. One test is left to the unit stage: several
+# of it at once would run the machine short of memory for sockets.
 stage_core() {
-  local overlay overlays=$OUTPUT/overlays
+  local overlay overlays=$OUTPUT/overlays job jobs=() status=0
   go run ./hack/upstream -overlays "$overlays"
+  # Each would otherwise compile what they all import.
+  go test -exec true ./pkg/proxy/localhostproxy ./pkg/proxy/localhosthook >/dev/null
   for overlay in "$overlays"/*.json; do
-    say "After $(basename "$overlay" .json)"
-    go test -overlay "$overlay" ./pkg/proxy/localhostproxy/... ./pkg/proxy/localhosthook/... || return
+    go test -overlay "$overlay" -skip TestTwoThousandStalledStreams ./pkg/proxy/localhostproxy/... ./pkg/proxy/localhosthook/... 2>&1 |
+      sed -u "/matched no packages/d; s/^/$(basename "$overlay" .json): /" &
+    jobs+=($!)
   done
+  for job in "${jobs[@]}"; do
+    wait "$job" || status=1
+  done
+  return "$status"
 }
 
 # The tests that start a cluster, other than the two suites.

@@ -9,11 +9,14 @@ import (
 	"strings"
 )
 
-// writeOverlays writes one for each patch. With it, the go command sees our packages as they are after that patch.
+// writeOverlays writes one for each patch that changes our packages. With it, the go command sees our packages as they are after that patch.
 func writeOverlays(dir string, patches []patch) error {
 	all, err := readOwn(".")
 	errs := []error{err, os.RemoveAll(dir), os.MkdirAll(dir, 0o755)}
 	for _, p := range patches {
+		if !strings.Contains(p.mail, "\n+++ b/pkg/proxy/localhost") {
+			continue
+		}
 		replace := map[string]string{}
 		for name, content := range all {
 			if p.own[name] == nil {
