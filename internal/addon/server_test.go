@@ -154,3 +154,10 @@ func TestProbeSocketLimitsHeaders(t *testing.T) {
 	// net/http reads 4 KiB beyond the limit.
 	requireStatus(t, send(t, addr, paddedRequest(20<<10)), http.StatusRequestHeaderFieldsTooLarge)
 }
+
+// The tests above show that these take effect, and wait far longer for that.
+func TestTimeoutsAreAsDocumented(t *testing.T) {
+	server := newBoundedServer(http.NotFoundHandler()).server
+	require.Equal(t, 5*time.Second, server.ReadTimeout)
+	require.Equal(t, 10*time.Second, server.WriteTimeout)
+}
