@@ -157,7 +157,7 @@ func TestProbeSocketLimitsHeaders(t *testing.T) {
 
 // The tests above show that these take effect, and wait far longer for that.
 func TestTimeoutsAreAsDocumented(t *testing.T) {
-	server := newBoundedServer(http.NotFoundHandler()).server
+	server := &newBoundedServer(http.NotFoundHandler()).server
 	require.Equal(t, 5*time.Second, server.ReadTimeout)
 	require.Equal(t, 10*time.Second, server.WriteTimeout)
 }
