@@ -106,7 +106,8 @@ func (p *Port) Refuse() error {
 	err := setReuse(p.FD, 0)
 	// This resets the clients in the queue. It fails only if the socket refuses already.
 	_ = unix.Shutdown(p.FD, unix.SHUT_RD)
-	return err
+	// It also makes the kernel forget TCP_MAXSEG.
+	return errors.Join(err, p.configure(p.FD))
 }
 
 // Reopen undoes Refuse.

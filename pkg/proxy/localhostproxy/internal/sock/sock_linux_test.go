@@ -48,6 +48,20 @@ func accepted(t *testing.T) (conn *Conn, client *net.TCPConn) {
 	return conn, client
 }
 
+// With loopback's own, a stalled stream counts for three times the memory.
+func TestPortThatHasRefusedStillGetsSmallSegments(t *testing.T) {
+	p := bound(t, link.Socket{Address: nettest.FreeAddress(t), Protocol: link.TCP})
+	nettest.Check(t, p.Refuse())
+	nettest.Check(t, p.Reopen())
+	nettest.Dial(t, "tcp", p.Address)
+	conn, _, err := p.Accept()
+	nettest.Check(t, err)
+	defer conn.Close()
+	if _, segment := Path(conn.FD); segment > 16<<10 {
+		t.Errorf("the client may send segments of %d bytes", segment)
+	}
+}
+
 func TestPlainCloseIsAResetAndAResetWaitsForNoCopyOfTheSocket(t *testing.T) {
 	for _, test := range []struct {
 		end    func(*Conn)
