@@ -45,7 +45,7 @@ func TestServiceWhoseEndpointsAreSilentHoldsAQuarterOfTheDescriptorsAtMost(t *te
 			wantEqual(t, "answers", tally{"healthy": 5}, f.survey(healthy, 5))
 			held := 0
 			for _, s := range kernelSockets(t) {
-				if s.fd < lowLimit && (s.state == unix.BPF_TCP_SYN_SENT || s.Address == sickAddr && s.remote.IsValid()) {
+				if s.fd < lowLimit && (s.state == unix.BPF_TCP_SYN_SENT && !s.isProbe || s.Address == sickAddr && s.remote.IsValid()) {
 					held++
 				}
 			}
