@@ -75,10 +75,14 @@ func newFixture(t *testing.T) *fixture {
 			check(object.client.Namespace(object.Namespace).Delete(ctx, object.Name, now))
 		}
 		check(testCluster.Client.CoreV1().Nodes().DeleteCollection(ctx, now, metav1.ListOptions{}))
-		for _, pod := range must(testCluster.Client.CoreV1().Pods("").List(ctx, metav1.ListOptions{})).Items {
-			// The garbage collector may have been first.
-			_ = testCluster.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, now)
-		}
+		// The controller may be making one more.
+		f.Eventually(func() []v1.Pod {
+			pods := must(testCluster.Client.CoreV1().Pods("").List(ctx, metav1.ListOptions{})).Items
+			for _, pod := range pods {
+				_ = testCluster.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, now)
+			}
+			return pods
+		}).MustPassRepeatedly(2).Should(BeEmpty())
 	})
 	return f
 }

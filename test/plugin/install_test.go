@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	. "github.com/onsi/gomega"
 	v1 "k8s.io/api/core/v1"
@@ -105,6 +106,8 @@ func TestInterruptedInstallIsFinishedByTheNext(t *testing.T) {
 	f.run("plugin install --archive " + f.archive("v1", "amd64"))
 	old, first := f.pods()[0].Name, f.partsInUse()
 	f.kubelets.set("a", node{stuck: true})
+	// Of two outdated pods the controller keeps the older, which it knows only to the second.
+	f.Eventually(time.Now).Should(BeTemporally(">", f.pods()[0].CreationTimestamp.Add(time.Second)))
 
 	f.Expect(f.fail("plugin install --timeout=3s --archive " + f.archive("broken", "amd64"))).To(ContainSubstring("no progress in 3s"))
 	f.Eventually(f.try).WithArguments("plugin status").Should(MatchRegexp(
