@@ -42,7 +42,17 @@ func (r *Relay) Import(service link.Service, client, endpoint snapshot.Side) *Co
 	c := r.Join(service, sock.FromFD(client.FD), sock.FromFD(endpoint.FD), nil)
 	c.client.restore(client)
 	c.endpoint.restore(endpoint)
+	c.resumeWindow(&c.client, &c.endpoint)
+	c.resumeWindow(&c.endpoint, &c.client)
 	return c
+}
+
+// resumeWindow keeps a direction that holds bytes from getting a quiet one's buffer. That would
+// lose what is in flight, and Linux 6.18 may then ignore the peer's acknowledgements too.
+func (c *Conn) resumeWindow(from, to *side) {
+	if to.full || sock.Held(from.FD, to.FD) > smallUnsent {
+		c.noteBusy(from, to)
+	}
 }
 
 func (s *side) restore(from snapshot.Side) {
