@@ -242,6 +242,7 @@ func TestTrickleToAStalledReaderHoldsFourMebibytesAtMost(t *testing.T) {
 	p := f.passivePod()
 	f.keepOwnEndsSmall(p)
 	client, server := f.connect(f.set(f.service(), p), p)
+	eventually(t, "the dial no longer counts", func() bool { return streamMemoryInUse(t) == 0 })
 	// Each piece is passed on by itself, so no batch is large.
 	for sent := 0; streamMemoryInUse(t) == 0; sent += 8 << 10 {
 		if sent > 4<<20 {

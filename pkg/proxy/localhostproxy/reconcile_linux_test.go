@@ -178,6 +178,7 @@ func testUnchangedSyncTouchesNoSocket(t *testing.T, f *fixture) {
 	f.topologyLabels[v1.LabelTopologyZone] = "east"
 	f.put(f.service(over(v1.ProtocolSCTP)), a)
 	f.set(service, a)
+	f.awaitProbes()
 	before := descriptors(t)
 
 	// Every socket belongs to the data path, so a Sync that got to one would hang.
