@@ -12,15 +12,19 @@ tested_packages() {
   go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}} {{join .Deps " "}} {{join .TestImports " "}} {{join .XTestImports " "}} {{end}}' ./...
 }
 
+# These tests start no goroutine, and import much that the race detector would compile anew.
+SEQUENTIAL='/(internal/kubeproxy|test/docs)$'
+
 stage_unit() {
-  local packages test=(env CGO_ENABLED=1 go test -race)
+  local packages status=0 test=(env CGO_ENABLED=1 go test -race)
   packages=$(tested_packages | awk '!/\/test\/cluster / { print $1 }')
   if ! command -v "$(go env CC)" >/dev/null; then
     skip "the race detector needs a C compiler; install gcc and libc6-dev"
     test=(go test)
   fi
-  # shellcheck disable=SC2086
-  "${test[@]}" $packages
+  grep -Ev "$SEQUENTIAL" <<<"$packages" | xargs "${test[@]}" || status=1
+  grep -E "$SEQUENTIAL" <<<"$packages" | xargs go test || status=1
+  return "$status"
 }
 
 # Our packages as each prefix of the patch series has them. Those tests mostly
@@ -33,7 +37,7 @@ stage_core() {
   go test -exec true ./pkg/proxy/localhostproxy ./pkg/proxy/localhosthook >/dev/null
   for overlay in "$overlays"/*.json; do
     go test -overlay "$overlay" -skip TestTwoThousandStalledStreams ./pkg/proxy/localhostproxy/... ./pkg/proxy/localhosthook/... 2>&1 |
-      sed -u "/matched no packages/d; s/^/$(basename "$overlay" .json): /" &
+      sed -u "/matched no packages/d; /no test files/d; s/^/$(basename "$overlay" .json): /" &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do

@@ -104,7 +104,7 @@ func (f *fixture) addManyPorts(ctx context.Context, pod *backend, count int) (nu
 	return numbers
 }
 
-var _ = describeModes("add-on's ports of dead Services", []string{nftables}, func(mode string) {
+var _ = describeModes("add-on's ports of dead Services", []string{iptables}, func(mode string) {
 	It("cost under a twentieth of a core where there are 2,768 in both families, and all recover", func(ctx context.Context) {
 		const ports, probesPerSecond = 2768, 200
 		round := 2 * ports * time.Second / probesPerSecond
