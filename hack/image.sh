@@ -35,7 +35,7 @@ if [[ -n ${KUBE_PROXY_BASE:-} ]]; then
     die "KUBE_PROXY_BASE '$KUBE_PROXY_BASE' cannot be read as a tar archive"
   # shellcheck disable=SC2086
   base_arches=$(image-builder check-base -base="$STAGE/base" ${arches_given:+-all} $ARCHES) ||
-    die "KUBE_PROXY_BASE '$KUBE_PROXY_BASE' will not do; docs/install.md says how to save the stock image"
+    die "KUBE_PROXY_BASE '$KUBE_PROXY_BASE' will not do; docs/kube-proxy.md says how to save the stock image"
 fi
 
 mkdir -p "$RELEASE"

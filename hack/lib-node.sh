@@ -51,8 +51,12 @@ write_layers() (
   copy_programs busybox bin busybox
   copy_programs registry bin docker-registry
   install -D -m 644 "$NODE_FILES/registry.yaml" registry/etc/registry.yaml
-  # What nftables mode uses of the stock image, in the same places.
-  copy_programs kube-proxy usr/sbin nft
+  # What the nftables and iptables modes use of the stock image, in the same places.
+  copy_programs kube-proxy usr/sbin nft xtables-nft-multi
+  for name in iptables{,-save,-restore}; do
+    ln -s xtables-nft-multi "kube-proxy/usr/sbin/$name"
+  done
+  cp -R "${XTABLES_LIBDIR:-/usr/lib/x86_64-linux-gnu/xtables}" kube-proxy/usr/lib/x86_64-linux-gnu/
   install -D -m 644 "$NODE_FILES/protocols" kube-proxy/etc/protocols
   install -D "$BIN/kube-proxy-stock" kube-proxy/usr/local/bin/kube-proxy
   for name in *; do

@@ -23,6 +23,8 @@ nodePortAddresses: [localhost]
 # Serve UDP too (alpha).
 udp: false
 # Service ports to serve at other ports of each node, such as localhost:5000=registry/mirror:5000.
+# On a node address, outside clients reach a pod on that node past NetworkPolicy and a mesh's
+# policy, because the pod sees the node as their source. Restrict them with the node's firewall.
 publish: []
 # Grant CAP_NET_BIND_SERVICE, for NodePorts below 1024. A low port in publish grants it too.
 lowPorts: false
@@ -58,7 +60,8 @@ resources:
   limits:
     memory: 512Mi
 
-# Any node may have to pull through loopback, even to become ready.
+# Any node may have to pull through loopback, even to become ready. On a full node,
+# this class lets the second pod of a rollout evict another pod.
 priorityClassName: system-node-critical
 resourceQuota:
   # Outside kube-system, GKE admits that class only where a quota names it.

@@ -99,7 +99,8 @@ func NewCommand() *cobra.Command {
 	fs.StringVar(&f.metricsBindAddress, "metrics-bind-address", fmt.Sprint("127.0.0.1:", defaultMetricsPort), "The IP address of /metrics, with or without a port. Empty turns it off.")
 	fs.DurationVar(&f.drainTimeout, "drain-timeout", time.Minute, "How long open connections may go on after SIGTERM, if they are not handed over. The ports are released at once.")
 	fs.StringArrayVar(&f.publish, "publish", nil,
-		"Serve a Service port at an address of this node, as `ADDRESS:PORT=NAMESPACE/SERVICE:SERVICEPORT`. ADDRESS is an IP, localhost, or a CIDR for each of the node's addresses in it. May be repeated.")
+		"Serve a Service port at an address of this node, as `ADDRESS:PORT=NAMESPACE/SERVICE:SERVICEPORT`. ADDRESS is an IP, localhost, or a CIDR for each of the node's addresses in it. "+
+			"Off loopback, outside clients reach this node's pods past NetworkPolicy. May be repeated.")
 	fs.StringVar(&f.rootlessKitSocket, "rootlesskit-socket", "", "Path to RootlessKit's API socket. Each loopback port is then published on the real host's loopback too.")
 	fs.StringVar(&f.handoverSecret, "handover-secret", "",
 		"The Secret, as `NAMESPACE/NAME`, that holds the key for passing open connections to the next pod on SIGTERM. Empty drains them instead.")

@@ -19,17 +19,21 @@ import (
 
 const metricsRetry = 500 * time.Millisecond
 
-const metricPrefix = "kubeproxy_localhost_nodeport_"
-
 func registerMetrics(synced <-chan struct{}) {
 	buildInfo := metrics.NewGauge(&metrics.GaugeOpts{
-		Name: metricPrefix + "build_info", Help: "Always 1, with the add-on's version as a label",
-		ConstLabels: map[string]string{"version": buildinfo.Version()}, StabilityLevel: metrics.ALPHA,
+		Subsystem:      "kubeproxy",
+		Name:           "localhost_nodeport_build_info",
+		Help:           "Always 1, with the add-on's version as a label",
+		ConstLabels:    map[string]string{"version": buildinfo.Version()},
+		StabilityLevel: metrics.ALPHA,
 	})
 	legacyregistry.MustRegister(buildInfo)
 	buildInfo.Set(1)
 	legacyregistry.RawMustRegister(metrics.NewGaugeFunc(&metrics.GaugeOpts{
-		Name: metricPrefix + "synced", Help: "1 once the add-on has listed Services and EndpointSlices, and until then 0", StabilityLevel: metrics.ALPHA,
+		Subsystem:      "kubeproxy",
+		Name:           "localhost_nodeport_synced",
+		Help:           "1 once the add-on has listed Services and EndpointSlices, and until then 0",
+		StabilityLevel: metrics.ALPHA,
 	}, func() float64 {
 		if isClosed(synced) {
 			return 1

@@ -1,5 +1,5 @@
 // Package handover passes everything that an add-on holds to its successor on the
-// same node. docs/rollouts.md describes the messages, and testdata has a recording.
+// same node. docs/internals/add-on.md describes the messages, and testdata has a recording.
 //
 // The pods share only the network namespace, so they meet at an abstract Unix socket,
 // which any local process can reach. Nothing passes until each side has proved that

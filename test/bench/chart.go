@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -14,7 +15,7 @@ const (
 	panelHeading = 26
 	panelGap     = 18
 	rowHeight    = 20
-	longestBar   = 240
+	longestBar   = 230
 )
 
 type chart struct {
@@ -37,6 +38,9 @@ type bar struct {
 }
 
 var barClasses = map[role]string{limit: "limit", subject: "ours", shortcut: "ours", peer: "peer", otherBuild: "peer"}
+
+// barNames are the docs' words for the paths. Any other keeps its own name.
+var barNames = map[string]string{kernelName: "kernel path", "ours": "relay", releasedName: "last release", alphaName: "Kubernetes' own", "haproxy": "HAProxy"}
 
 func (b *bench) drawChart(comparisons []comparison) error {
 	drawing := chart{
@@ -69,7 +73,7 @@ func (b *bench) bars(c comparison) []bar {
 	for _, p := range b.paths {
 		if rates := c.values(p, c.rate); rates != nil && fastest > 0 {
 			bars = append(bars, bar{
-				Y: panelHeading + len(bars)*rowHeight, Name: p.name, Class: barClasses[p.role], Value: fmt.Sprintf("%.1f", median(rates)),
+				Y: panelHeading + len(bars)*rowHeight, Name: cmp.Or(barNames[p.name], p.name), Class: barClasses[p.role], Value: fmt.Sprintf("%.1f", median(rates)),
 				Length: pixels(median(rates)), Low: pixels(quantile(rates, 0.25)), High: pixels(quantile(rates, 0.75)),
 			})
 		}

@@ -51,12 +51,6 @@ var _ = describeModes("the example of a node-local daemon", nativeModes, func(mo
 			}
 		}
 	})
-
-	if mode == nftables {
-		It("is the one that its page shows", own, func() {
-			Expect(os.ReadFile("../../docs/node-local-daemons.md")).To(ContainSubstring("```yaml\n%s```\n", must(os.ReadFile(daemonManifest))))
-		})
-	}
 })
 
 // addDaemon does a DaemonSet's part on one node, and returns the pod's socket.

@@ -73,7 +73,7 @@ var _ = describeModes("packages", []string{nftables}, func(mode string) {
 		needProgram("git", "git")
 		dir := GinkgoT().TempDir()
 		packageRun(ctx, addonCheckout, []string{"MODULE=" + packageModule, "VERSION=" + packageVersion}, "bash", "-c", packageGoInstall, "bash", dir)
-		Expect(expectServing(ctx, dir+"/bin")).To(HavePrefix("v0.0.0"), "docs/install.md says so")
+		Expect(expectServing(ctx, dir+"/bin")).To(HavePrefix("v0.0.0"), "docs/kube-proxy.md says so")
 	})
 }, own)
 

@@ -37,8 +37,7 @@ func chartSpecs() {
 	})
 
 	It("reports that the alpha's gate rejects its clients, where kubectl describe shows it", func(ctx context.Context) {
-		setKubeProxyGate(ctx, "KubeProxyNFTablesLocalhostNodePorts")
-		here(ctx, "kubectl -n kube-system rollout restart daemonset/kube-proxy; kubectl -n kube-system rollout status daemonset/kube-proxy")
+		restartKubeProxy(ctx, nftablesMode(map[string]bool{"KubeProxyNFTablesLocalhostNodePorts": true}))
 		Eventually(here).WithArguments(ctx, "kubectl describe service registry").Should(ContainSubstring("turn that gate off"))
 		out, err := tryHere(ctx, statusCommand)
 		Expect(out).To(ContainSubstring("intercepted"))

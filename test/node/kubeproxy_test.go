@@ -6,24 +6,32 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"strings"
 	"text/template"
 
-	"github.com/lithammer/dedent"
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	kubeproxyconfig "k8s.io/kube-proxy/config/v1alpha1"
 	kubeadm "k8s.io/kubernetes/cmd/kubeadm/app/phases/addons/proxy"
+	"sigs.k8s.io/yaml"
 
 	"github.com/localhostproxy/localhostproxy/test/cluster"
 )
 
 const stockImage = "test.invalid/kube-proxy:stock"
 
-const kubeProxyConfig = `    apiVersion: kubeproxy.config.k8s.io/v1alpha1
-    kind: KubeProxyConfiguration
-    mode: nftables
-    clientConnection: {kubeconfig: /var/lib/kube-proxy/kubeconfig.conf}
-`
+func nftablesMode(gates map[string]bool) kubeproxyconfig.KubeProxyConfiguration {
+	return kubeproxyconfig.KubeProxyConfiguration{Mode: "nftables", FeatureGates: gates}
+}
+
+// configFile spells out every field, as kubeadm does.
+func configFile(config kubeproxyconfig.KubeProxyConfiguration) string {
+	GinkgoHelper()
+	config.SetGroupVersionKind(kubeproxyconfig.SchemeGroupVersion.WithKind("KubeProxyConfiguration"))
+	config.ClientConnection.Kubeconfig = "/var/lib/kube-proxy/kubeconfig.conf"
+	return string(must(yaml.Marshal(config)))
+}
 
 // stockArchive is an image of Kubernetes' own kube-proxy, which stands in for
 // the one that Kubernetes publishes.
@@ -42,25 +50,30 @@ func startStockKubeProxy(ctx context.Context) {
 		"ControlPlaneEndpoint": fmt.Sprint("https://", cluster.APIServerAddress(cluster.IPv4Only)),
 		"ProxyConfigMap":       "kube-proxy",
 		"ProxyConfigMapKey":    "config.conf",
-		"ProxyConfig":          kubeProxyConfig,
+		"ProxyConfig":          "    " + strings.ReplaceAll(configFile(nftablesMode(nil)), "\n", "\n    "),
 	})).To(Succeed())
 	Expect(testCluster.Apply(ctx, manifest.Bytes())).To(Succeed())
 }
 
-// setKubeProxyGate makes one the only gate in kube-proxy's config file.
-func setKubeProxyGate(ctx context.Context, gate string) {
+func configureKubeProxy(ctx context.Context, config kubeproxyconfig.KubeProxyConfiguration) {
 	GinkgoHelper()
 	configMaps := testCluster.Client.CoreV1().ConfigMaps(metav1.NamespaceSystem)
 	configMap := must(configMaps.Get(ctx, "kube-proxy", metav1.GetOptions{}))
-	configMap.Data["config.conf"] = dedent.Dedent(kubeProxyConfig) + "featureGates: {" + gate + ": true}\n"
+	configMap.Data["config.conf"] = configFile(config)
 	must(configMaps.Update(ctx, configMap, metav1.UpdateOptions{}))
 }
 
-// kubeProxySpecs follow docs/install.md.
+func restartKubeProxy(ctx context.Context, config kubeproxyconfig.KubeProxyConfiguration) {
+	GinkgoHelper()
+	configureKubeProxy(ctx, config)
+	here(ctx, "kubectl -n kube-system rollout restart daemonset/kube-proxy; kubectl -n kube-system rollout status daemonset/kube-proxy")
+}
+
+// kubeProxySpecs follow docs/kube-proxy.md.
 func kubeProxySpecs() {
 	It("pulls through our kube-proxy, put on the stock image and in kubeadm's DaemonSet", func(ctx context.Context) {
 		importImage(ctx, released("kube-proxy_"+newVersion+"_oci.tar"))
-		setKubeProxyGate(ctx, "LocalhostNodePortUserspaceProxy")
+		configureKubeProxy(ctx, nftablesMode(map[string]bool{"LocalhostNodePortUserspaceProxy": true}))
 		here(ctx, `kubectl -n kube-system set image daemonset/kube-proxy kube-proxy=localhostproxy.invalid/kube-proxy:`+newVersion+`
 			kubectl -n kube-system rollout status daemonset/kube-proxy`)
 

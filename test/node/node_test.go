@@ -4,9 +4,6 @@ package node
 
 import (
 	"context"
-	"os"
-	"regexp"
-	"strings"
 	"time"
 
 	. "github.com/onsi/ginkgo/v2"
@@ -23,7 +20,7 @@ var oldVersion string
 var newVersionBuilt = make(chan error, 1)
 
 var _ = Describe("A node with stock kube-proxy in nftables mode", Ordered, func() {
-	installSpecs()
+	readmeSpecs()
 	idleSpecs()
 	stalledSpecs()
 	carriedSpecs()
@@ -34,33 +31,6 @@ var _ = Describe("A node with stock kube-proxy in nftables mode", Ordered, func(
 	chartSpecs()
 	kubeProxySpecs()
 })
-
-func installSpecs() {
-	It("cannot pull from loopback", func(ctx context.Context) {
-		Eventually(warningsAbout).WithArguments(ctx, startPull(ctx)).Should(ContainSubstring("dial tcp %s: connect: connection refused", registryAtLoopback))
-	})
-
-	It("pulls once the README's commands have installed the add-on", func(ctx context.Context) {
-		block := regexp.MustCompile("(?s)```sh\n(export VERSION=.*?\n)(.*?)```").FindSubmatch(must(os.ReadFile(checkout + "/README.md")))
-		Expect(block).NotTo(BeNil(), "the README's commands begin by setting VERSION")
-		export := string(block[1])
-		oldVersion = here(ctx, export+"echo $VERSION")
-		for line := range strings.Lines(string(block[2])) {
-			By(strings.TrimSpace(line))
-			GinkgoWriter.Println(here(ctx, export+line))
-		}
-		Expect(imagesOnNode(ctx)).NotTo(ContainElement(ContainSubstring(addon)))
-		Expect(addonCredentials(ctx)).To(Equal("Uid: 65532 CapPrm: 0000000000000000 NoNewPrivs: 1"))
-		expectPull(ctx)
-		expectServing(ctx, oldVersion)
-		// The kubelet waits only a second for each ConfigMap, and then tries again.
-		Expect(warningsAbout(ctx, onlyPod(ctx).Name)).To(MatchRegexp(`^(MountVolume.SetUp failed for volume "parts" : failed to sync configmap cache: timed out waiting for the condition ?)*$`))
-		go func() {
-			_, err := tryHere(context.WithoutCancel(ctx), "make image VERSION="+newVersion+" KUBE_PROXY_BASE="+stockArchive)
-			newVersionBuilt <- err
-		}()
-	})
-}
 
 func idleSpecs() {
 	It("starts no process in an idle pod, and restarts none that stood still as a whole", func(ctx context.Context) {
