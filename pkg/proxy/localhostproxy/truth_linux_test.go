@@ -82,6 +82,18 @@ func TestPortRefusesOnceItsPodsHaveStoppedAndAcceptsWhenOneIsBack(t *testing.T) 
 	})
 }
 
+func TestClientsAreHeardAfterAPodHasCrashedTurnedUnreadyAndBeenReplaced(t *testing.T) {
+	f := start(t)
+	service, crashed, replacement := f.service(), f.refusingPod(), f.passivePod()
+	f.set(service, crashed)
+	f.wantMetric(failingPorts, 1)
+	f.set(service, crashed.unready())
+
+	client, server := f.connect(f.set(service, replacement), replacement)
+	f.transfer(server, client, []byte("greeting"))
+	f.transfer(client, server, []byte("request"))
+}
+
 func TestPortLearnsOfItsFirstEndpointsWithoutAClient(t *testing.T) {
 	inBothFamilies(t, func(t *testing.T, family option) {
 		f := start(t, family)

@@ -104,7 +104,11 @@ func (p *Port) Refuse() error {
 		return p.refuseUDP()
 	}
 	err := setReuse(p.FD, 0)
-	// This resets the clients in the queue. It fails only if the socket refuses already.
+	// Later clients would inherit a second shutdown, and seem to have closed their side.
+	if listening, _ := unix.GetsockoptInt(p.FD, unix.SOL_SOCKET, unix.SO_ACCEPTCONN); listening == 0 {
+		return err
+	}
+	// This resets the clients in the queue.
 	_ = unix.Shutdown(p.FD, unix.SHUT_RD)
 	// It also makes the kernel forget TCP_MAXSEG.
 	return errors.Join(err, p.configure(p.FD))

@@ -62,6 +62,20 @@ func TestPortThatHasRefusedStillGetsSmallSegments(t *testing.T) {
 	}
 }
 
+func TestPortThatWasToldTwiceToRefuseEndsNoLaterStream(t *testing.T) {
+	p := bound(t, link.Socket{Address: nettest.FreeAddress(t), Protocol: link.TCP})
+	nettest.Check(t, p.Refuse())
+	nettest.Check(t, p.Refuse())
+	nettest.Check(t, p.Reopen())
+	nettest.Dial(t, "tcp", p.Address)
+	conn, _, err := p.Accept()
+	nettest.Check(t, err)
+	defer conn.Close()
+	if n, err := unix.Read(conn.FD, make([]byte, 1)); !errors.Is(err, unix.EAGAIN) {
+		t.Errorf("reading from a client that has yet to write gives %d, %v", n, err)
+	}
+}
+
 func TestPlainCloseIsAResetAndAResetWaitsForNoCopyOfTheSocket(t *testing.T) {
 	for _, test := range []struct {
 		end    func(*Conn)
