@@ -29,7 +29,8 @@ func (t *Table) startMirroring(p *port) {
 		endpoints.OnChange(func() { t.ReviewSoon(endpoints) })
 	}
 	m.ports = append(m.ports, p)
-	t.probeIfInDoubt(endpoints, m)
+	// Probes start after this change. Until then, one could take the port itself for a pod that answers.
+	t.ReviewSoon(endpoints)
 }
 
 // stopMirroring undoes startMirroring, if that was done.
