@@ -110,6 +110,7 @@ parts:
     edits:
       - {in: dataPath, at: Review}
       - {in: sync, at: if len(run.reviewed)}
+      - {in: sync, at: p.path.Review(emptied)}
   - path: localhostproxy/target.go
     edits:
       - {in: syncRun, at: reviewed}

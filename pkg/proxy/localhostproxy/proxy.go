@@ -134,6 +134,7 @@ func (p *Proxy) sync(run *syncRun) {
 	}
 	for emptied, route := range run.emptied {
 		emptied.Update(route)
+		p.path.Review(emptied)
 	}
 	p.changed()
 	syncDuration.WithLabelValues(string(p.config.Family)).Observe(time.Since(start).Seconds())
