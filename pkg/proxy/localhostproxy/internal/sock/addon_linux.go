@@ -15,6 +15,10 @@ func InheritPort(fd int, s link.Socket, filter link.Filter) (*Port, error) {
 	file := os.NewFile(uintptr(fd), s.String())
 	defer func() { _ = file.Close() }()
 	p := &Port{Socket: s, filter: filter}
+	if s.Protocol == link.TCP && !listens(fd) {
+		// Its last owner may have shut it down twice. See Refuse.
+		disconnect(fd)
+	}
 	if err := p.configure(fd); err != nil {
 		return nil, err
 	}
@@ -32,6 +36,8 @@ func InheritPort(fd int, s link.Socket, filter link.Filter) (*Port, error) {
 		return nil, cause(err)
 	}
 	p.Conn = NewConn(listener.(pollable))
+	// Clients in the queue may be from a time when the port held.
+	p.hasHeld.Store(p.Busy())
 	return p, nil
 }
 

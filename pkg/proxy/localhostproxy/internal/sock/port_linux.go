@@ -105,13 +105,18 @@ func (p *Port) Refuse() error {
 	}
 	err := setReuse(p.FD, 0)
 	// Later clients would inherit a second shutdown, and seem to have closed their side.
-	if listening, _ := unix.GetsockoptInt(p.FD, unix.SOL_SOCKET, unix.SO_ACCEPTCONN); listening == 0 {
+	if !listens(p.FD) {
 		return err
 	}
 	// This resets the clients in the queue.
 	_ = unix.Shutdown(p.FD, unix.SHUT_RD)
 	// It also makes the kernel forget TCP_MAXSEG.
 	return errors.Join(err, p.configure(p.FD))
+}
+
+func listens(fd int) bool {
+	accepts, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ACCEPTCONN)
+	return accepts != 0
 }
 
 // Reopen undoes Refuse.
