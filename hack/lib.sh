@@ -86,18 +86,16 @@ RELEASED_COMMIT=6ac49cf
 RELEASED_NEEDS="the last release is built from commit $RELEASED_COMMIT, which this checkout lacks; use a full clone"
 
 # build_released NAME...: builds each program of that commit, from this repository's
-# history, as $BIN/NAME-released. It returns 1 if the checkout lacks the commit. The
-# dependencies are today's, or another patch release of Kubernetes would be compiled for it.
+# history, as $BIN/NAME-released. It returns 1 if the checkout lacks the commit.
 build_released() {
   local name source=$OUTPUT/released/$RELEASED_COMMIT
   git cat-file -e "$RELEASED_COMMIT^{commit}" 2>/dev/null || return 1
   mkdir -p "$source" "$BIN" "$OUTPUT/locks"
-  git archive "$RELEASED_COMMIT" cmd internal pkg | tar --extract --directory "$source" || exit
-  cp go.mod go.sum "$source" || exit
+  git archive "$RELEASED_COMMIT" go.mod go.sum cmd internal pkg | tar --extract --directory "$source" || exit
   for name in "$@"; do
     [[ -e $BIN/$name-released ]] || say "Building $name of commit $RELEASED_COMMIT (minutes, the first time)"
     flock "$OUTPUT/locks/$name-released" env GOWORK=off go -C "$source" build -buildvcs=false \
-      -ldflags "-w $(version_ldflags)" -o "$BIN/$name-released" "./cmd/$name" || exit
+      -ldflags "-w $(ROOT=$source version_ldflags)" -o "$BIN/$name-released" "./cmd/$name" || exit
   done
 }
 
