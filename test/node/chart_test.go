@@ -50,7 +50,7 @@ func chartSpecs() {
 	})
 
 	It("pulls beside those rules once Helm has upgraded it to the kernel redirect", func(ctx context.Context) {
-		upgrade(ctx, newVersion, "--set image.tag="+newVersion+",kernelRedirect.enabled=true --set publish={localhost:8000=default/missing:80}")
+		upgrade(ctx, newVersion, "--force-conflicts --set image.tag="+newVersion+",kernelRedirect.enabled=true --set publish={localhost:8000=default/missing:80}")
 		expectHandedOver(ctx)
 		Expect(statusOutput(ctx)).To(MatchRegexp(registryAtLoopback + `.* serving, redirected`))
 		expectPull(ctx)
