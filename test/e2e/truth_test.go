@@ -166,7 +166,7 @@ var _ = describeModes("add-on's ports of dead Services", []string{iptables}, fun
 		"an upgrade": {addonReleased, addonReleased, addonName},
 	} {
 		It("relay both ways if they had no endpoint during "+name, func(ctx context.Context) {
-			f := newFixture(ctx, mode, cluster.IPv4)
+			f := newFixture(ctx, mode, cluster.IPv4Only)
 			pod, s := f.addPod(ctx, f.remote), f.addService(ctx)
 			addon := f.addonStartProgram(ctx, programs[0])
 			Eventually(f.metric(ctx, "unserved_ports", "reason=no_endpoints")).Should(BeEquivalentTo(1))
