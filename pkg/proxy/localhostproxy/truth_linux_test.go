@@ -178,6 +178,23 @@ func TestOldFailureOfAnEndpointTurnsNoClientAway(t *testing.T) {
 	f.wantLogged(0, "refusing")
 }
 
+func TestPortHoldsClientsBackLongBeforeOneHasTriedAllItsSilentPods(t *testing.T) {
+	f := start(t, func(s *settings) { s.Dial.Timeout = never })
+	var pods []pod
+	for range 100 {
+		pods = append(pods, f.passivePod())
+	}
+	addr := f.set(f.service(), pods...)
+	f.awaitProbes()
+	for _, p := range pods {
+		f.mute(p)
+	}
+
+	f.dial(addr)
+	f.wantMetric(failingPorts, 1)
+	f.wantHeld(addr)
+}
+
 func TestOneGoodEndpointAmongAThousandSilentOnesKeepsThePortOpen(t *testing.T) {
 	alone(t, func() {
 		f := start(t, func(s *settings) { s.verbosity = 2 })
