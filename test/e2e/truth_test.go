@@ -160,25 +160,19 @@ var _ = describeModes("add-on's ports of dead Services", []string{iptables}, fun
 		f.expectAnswer(ctx, "tcp", stopped, refusing.addrs()...)
 	})
 
-	// The last release spoils the socket of such a port when it takes one over, even from itself.
-	for name, programs := range map[string][]string{
-		"a rollback": {addonName, addonReleased},
-		"an upgrade": {addonReleased, addonReleased, addonName},
-	} {
-		It("relay both ways if they had no endpoint during "+name, func(ctx context.Context) {
-			f := newFixture(ctx, mode, cluster.IPv4Only)
-			pod, s := f.addPod(ctx, f.remote), f.addService(ctx)
-			addon := f.addonStartProgram(ctx, programs[0])
-			Eventually(f.metric(ctx, "unserved_ports", "reason=no_endpoints")).Should(BeEquivalentTo(1))
-			for _, program := range programs[1:] {
-				addon = addon.handOverTo(ctx, f.addonStartProgram(ctx, program))
-			}
+	// The last release spoils the socket of such a port whenever it takes one over.
+	It("relay both ways after an upgrade, if they had no endpoint through the last release's rollouts", func(ctx context.Context) {
+		f := newFixture(ctx, mode, cluster.IPv4Only)
+		pod, s := f.addPod(ctx, f.remote), f.addService(ctx)
+		addon := f.addonStartProgram(ctx, addonReleased)
+		Eventually(f.metric(ctx, "unserved_ports", "reason=no_endpoints")).Should(BeEquivalentTo(1))
+		addon = addon.handOverTo(ctx, f.addonStartProgram(ctx, addonReleased))
+		addon.handOverTo(ctx, f.addonStart(ctx))
 
-			listener := pod.listen()
-			s.setEndpoints(ctx, pod.endpoint())
-			Eventually(f.metric(ctx, "listeners")).Should(BeEquivalentTo(1))
-			Eventually(f.metric(ctx, "unserved_ports")).Should(BeZero())
-			Expect(f.connect(ctx, s, listener).exchange()).To(Succeed())
-		})
-	}
+		listener := pod.listen()
+		s.setEndpoints(ctx, pod.endpoint())
+		Eventually(f.metric(ctx, "listeners")).Should(BeEquivalentTo(1))
+		Eventually(f.metric(ctx, "unserved_ports")).Should(BeZero())
+		Expect(f.connect(ctx, s, listener).exchange()).To(Succeed())
+	})
 }, own)

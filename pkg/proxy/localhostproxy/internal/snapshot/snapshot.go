@@ -9,7 +9,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
-	"slices"
 	"syscall"
 	"time"
 
@@ -65,9 +64,6 @@ type Port struct {
 	Refusing bool   `json:"refusing,omitempty"`
 	Pins     []Pin  `json:"pins,omitempty"`
 	Health   Health `json:"health,omitzero"`
-	// RefusingAt is set only in the encoding, where it has the Address of a TCP port that refuses. The
-	// first release would shut that socket down again, which spoils it. It binds anew a port that it cannot place.
-	RefusingAt netip.AddrPort `json:"refusingAt,omitzero"`
 }
 
 // Health is what is known of a TCP port's endpoints.
@@ -183,16 +179,9 @@ func (s *Snapshot) descriptors() (places []*int) {
 
 // Encode returns JSON, and the descriptors that go with it.
 func (s *Snapshot) Encode() (data []byte, descriptors []int) {
-	encoded := *s
-	encoded.Version = Version
-	encoded.Ports = slices.Clone(s.Ports)
-	for i := range encoded.Ports {
-		if p := &encoded.Ports[i]; p.Refusing && p.Protocol == link.TCP {
-			p.RefusingAt, p.Address = p.Address, netip.AddrPort{}
-		}
-	}
+	s.Version = Version
 	// Every field has an encoding.
-	data, _ = json.Marshal(encoded)
+	data, _ = json.Marshal(s)
 	for _, fd := range s.descriptors() {
 		descriptors = append(descriptors, *fd)
 	}
@@ -209,11 +198,6 @@ func Decode(data []byte, descriptors []int) (*Snapshot, error) {
 	}
 	if err != nil {
 		return nil, fmt.Errorf("reading the snapshot: %w", err)
-	}
-	for i := range s.Ports {
-		if p := &s.Ports[i]; p.RefusingAt.IsValid() {
-			p.Address, p.RefusingAt = p.RefusingAt, netip.AddrPort{}
-		}
 	}
 	for _, c := range s.Clients {
 		if len(c.Dials) == 0 {

@@ -67,22 +67,6 @@ func TestVersion1IsReadWhole(t *testing.T) {
 	}
 }
 
-func TestRefusingTCPPortHasItsAddressWhereTheFirstReleaseDoesNotLook(t *testing.T) {
-	want := Port{FD: 10, Address: netip.MustParseAddrPort("127.0.0.1:31999"), Protocol: link.TCP, Refusing: true}
-	sent := &Snapshot{Ports: []Port{want}}
-	data, descriptors := sent.Encode()
-	if !bytes.Contains(data, []byte(`"address":""`)) || !bytes.Contains(data, []byte(`"refusingAt":"127.0.0.1:31999"`)) {
-		t.Errorf("it is encoded as %s", data)
-	}
-	got, err := Decode(data, descriptors)
-	if err != nil {
-		t.Fatal(err)
-	}
-	if diff := cmp.Diff([]Port{want, want}, slices.Concat(sent.Ports, got.Ports), cmpopts.EquateComparable(netip.AddrPort{})); diff != "" {
-		t.Error(diff)
-	}
-}
-
 func TestSnapshotThatCannotBeTakenUpIsRefusedWithTheReason(t *testing.T) {
 	for data, want := range map[string]string{
 		`{"version": 2, "ports": "of another type"}`: "format version 2",
