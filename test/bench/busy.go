@@ -63,7 +63,6 @@ func (b *bench) busyNode(ctx context.Context) (err error) {
 	if err := busyPod.Add(spinner); err != nil {
 		return err
 	}
-	var pause time.Duration
 	for _, request := range requests {
 		pod, err := cluster.NewCPUCgroup(request)
 		if err != nil {
@@ -71,13 +70,15 @@ func (b *bench) busyNode(ctx context.Context) (err error) {
 		}
 		addErr := pod.Add(relay.addonProcess.Process)
 		cells, err := overKernelPath(ctx, relay, kernel)
-		if request == defaultRequest && err == nil {
-			pause, err = rollOutBesideBusyPod(ctx, relay)
-		}
 		if err := errors.Join(addErr, err, pod.Remove()); err != nil {
 			return err
 		}
 		rows = append(rows, append([]string{fmt.Sprint(request, "m")}, cells...))
+	}
+	// This comes last, because the add-on then takes seconds to close so many connections.
+	pause, err := rollOutBesideBusyPod(ctx, relay)
+	if err != nil {
+		return err
 	}
 	b.report.table(fmt.Sprintf("## A busy node\n\nThe add-on's rate over the kernel path's, in %d pairs of runs, beside a pod that asks for a whole core "+
 		"and takes all that it can of the add-on's. Clients and the server have another core.", busyRuns), rows)
@@ -111,6 +112,14 @@ func overKernelPath(ctx context.Context, relay, kernel *rig) (cells []string, er
 
 // rollOutBesideBusyPod replaces the rig's add-on by one with the default request, and fails if that cuts a connection.
 func rollOutBesideBusyPod(ctx context.Context, r *rig) (pause time.Duration, err error) {
+	oldPod, err := cluster.NewCPUCgroup(defaultRequest)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, oldPod.Remove()) }()
+	if err := oldPod.Add(r.addonProcess.Process); err != nil {
+		return 0, err
+	}
 	var connections crowd
 	defer connections.close()
 	if err := connections.grow(ctx, r, load.RoundTrips, allConnections); err != nil {
