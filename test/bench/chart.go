@@ -37,7 +37,7 @@ type bar struct {
 	Length, Low, High int
 }
 
-var barClasses = map[role]string{limit: "limit", subject: "ours", shortcut: "ours", peer: "peer", otherBuild: "peer"}
+var barClasses = map[role]string{limit: "limit", subject: "ours", shortcut: "ours", peer: "peer", lastRelease: "peer", otherBuild: "peer"}
 
 // barNames are the docs' words for the paths. Any other keeps its own name.
 var barNames = map[string]string{kernelName: "kernel path", "ours": "relay", releasedName: "last release", alphaName: "Kubernetes' own", "haproxy": "HAProxy"}
