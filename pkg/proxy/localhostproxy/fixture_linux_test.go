@@ -275,6 +275,11 @@ func (f *fixture) background(task func()) <-chan struct{} {
 // logged returns the lines of the log that contain text.
 func (f *fixture) logged(text string) []string {
 	nettest.Settle()
+	return f.loggedSoFar(text)
+}
+
+// loggedSoFar is logged without the wait for what is under way.
+func (f *fixture) loggedSoFar(text string) []string {
 	var lines []string
 	for line := range strings.Lines(f.log.String()) {
 		if strings.Contains(line, text) {

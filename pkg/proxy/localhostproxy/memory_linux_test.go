@@ -136,8 +136,8 @@ func TestTwoThousandStalledStreamsStayWithinTheBudgetAndLeaveAnotherServiceItsWi
 			if held > defaultStreamMemory*8/9 || held > counted*9/8 || counted > defaultStreamMemory {
 				t.Errorf("the streams hold %d MiB, and count as %d", held>>20, counted>>20)
 			}
-			eventually(t, "the log tells of it", func() bool { return strings.Contains(f.log.String(), "small buffers") })
-			wantMentions(t, f.log.String(), "shop/"+greedy.Name)
+			eventually(t, "the log tells of it", func() bool { return len(f.loggedSoFar("small buffers")) > 0 })
+			wantMentions(t, strings.Join(f.loggedSoFar("small buffers"), ""), "shop/"+greedy.Name)
 
 			sender, reader := orient(f.pair())
 			stall(t, sender)

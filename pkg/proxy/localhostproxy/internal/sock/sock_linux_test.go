@@ -48,29 +48,30 @@ func accepted(t *testing.T) (conn *Conn, client *net.TCPConn) {
 	return conn, client
 }
 
-// With loopback's own, a stalled stream counts for three times the memory.
-func TestPortThatHasRefusedStillGetsSmallSegments(t *testing.T) {
+// acceptedAfterRefusing returns the first client of a port that was told so many times to refuse.
+func acceptedAfterRefusing(t *testing.T, times int) *Conn {
 	p := bound(t, link.Socket{Address: nettest.FreeAddress(t), Protocol: link.TCP})
-	nettest.Check(t, p.Refuse())
+	for range times {
+		nettest.Check(t, p.Refuse())
+	}
 	nettest.Check(t, p.Reopen())
 	nettest.Dial(t, "tcp", p.Address)
 	conn, _, err := p.Accept()
 	nettest.Check(t, err)
-	defer conn.Close()
+	t.Cleanup(conn.Close)
+	return conn
+}
+
+// With loopback's own, a stalled stream counts for three times the memory.
+func TestPortThatHasRefusedStillGetsSmallSegments(t *testing.T) {
+	conn := acceptedAfterRefusing(t, 1)
 	if _, segment := Path(conn.FD); segment > 16<<10 {
 		t.Errorf("the client may send segments of %d bytes", segment)
 	}
 }
 
 func TestPortThatWasToldTwiceToRefuseEndsNoLaterStream(t *testing.T) {
-	p := bound(t, link.Socket{Address: nettest.FreeAddress(t), Protocol: link.TCP})
-	nettest.Check(t, p.Refuse())
-	nettest.Check(t, p.Refuse())
-	nettest.Check(t, p.Reopen())
-	nettest.Dial(t, "tcp", p.Address)
-	conn, _, err := p.Accept()
-	nettest.Check(t, err)
-	defer conn.Close()
+	conn := acceptedAfterRefusing(t, 2)
 	if n, err := unix.Read(conn.FD, make([]byte, 1)); !errors.Is(err, unix.EAGAIN) {
 		t.Errorf("reading from a client that has yet to write gives %d, %v", n, err)
 	}
