@@ -17,6 +17,7 @@ func TestLateReplyArrivesAndOneShotClientsStayUnderTheCap(t *testing.T) {
 		f := start(t, withUDP)
 		p := f.passivePod()
 		addr := f.set(f.service(overBoth), p)
+		f.awaitProbes()
 		client := f.dialUDP(addr)
 		before := len(descriptors(t))
 		send(t, client, []byte("question"))

@@ -73,7 +73,12 @@ func TestFailingLocalEndpointsFallBackOnlyIfThePoliciesAllow(t *testing.T) {
 	there := f.pod("there")
 	wantEqual(t, "past a refusing one", "there", f.who(f.set(f.service(externalLocal), f.refusingPod().local(), there)))
 	wantEqual(t, "past a silent one", "there", f.who(f.set(f.service(externalLocal), f.silentPod().local(), there)))
-	f.wantReset(f.set(f.service(externalLocal, internalLocal), f.refusingPod().local(), there))
+
+	here := f.pod("here").local()
+	addr := f.set(f.service(externalLocal, internalLocal), here, there)
+	wantEqual(t, "answer", "here", f.who(addr))
+	here.crash()
+	f.wantReset(addr)
 }
 
 func TestPoolFollowsTheNodesZoneAndTheServicesPolicy(t *testing.T) {
