@@ -124,6 +124,7 @@ func TestClientsOfAStuckEndpointLeaveNothingBehind(t *testing.T) {
 		f := start(t, withoutParallelDials, probingEverySecond(8), func(s *settings) { s.Relay.ResetGrace = never })
 		// The pod accepts nothing, so its connections take no descriptor here.
 		addr := f.set(f.service(), f.passivePod())
+		f.awaitProbes()
 		before := len(descriptors(t))
 		var clients [1000]*net.TCPConn
 		for i := range clients {
