@@ -57,9 +57,8 @@ func chartSpecs() {
 		Expect(here(ctx, "kubectl describe node")).To(ContainSubstring("PublishedPortUnavailable"))
 
 		By("asking from pods")
-		ask := " --restart=Never --attach --rm --quiet --image=test.invalid/pause:1 --command -- /bin/busybox sh -c '/bin/busybox wget -qO- http://" + registryAtLoopback + "/v2/ 2>&1 || true'"
-		Expect(here(ctx, `kubectl run on-host --overrides='{"spec":{"hostNetwork":true}}'`+ask)).To(ContainSubstring("{}"))
-		Expect(here(ctx, "kubectl run plain"+ask)).To(ContainSubstring("Connection refused"))
+		Expect(askFromPod(ctx, "on-host", `--overrides='{"spec":{"hostNetwork":true}}'`)).To(Equal("{}"))
+		Expect(askFromPod(ctx, "plain", "")).To(ContainSubstring("Connection refused"))
 	})
 
 	It("does not take its container's own cgroup for the node's", func(ctx context.Context) {

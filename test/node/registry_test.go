@@ -59,6 +59,23 @@ func askRegistry(ctx context.Context, address string) error {
 	return err
 }
 
+// askFromPod returns what a new pod gets from the registry's port on its own loopback, or its error.
+// It reads the pod's log, because kubectl run --attach loses what is printed while it attaches.
+func askFromPod(ctx context.Context, pod, flags string) string {
+	GinkgoHelper()
+	ask := "/bin/busybox wget -qO- http://" + registryAtLoopback + "/v2/"
+	here(ctx, fmt.Sprintf("kubectl run %s %s --restart=Never --image=test.invalid/pause:1 --command -- %s", pod, flags, ask))
+	DeferCleanup(here, "kubectl delete pod --now "+pod)
+	return awaitLog(ctx, pod)
+}
+
+// awaitLog returns all that a pod has printed, once it has ended.
+func awaitLog(ctx context.Context, pod string) string {
+	GinkgoHelper()
+	Eventually(here).WithArguments(ctx, "kubectl get pod -o jsonpath={.status.phase} "+pod).Should(BeElementOf("Succeeded", "Failed"))
+	return here(ctx, "kubectl logs "+pod)
+}
+
 // startPull pushes an image that the node has never seen, and makes a pod of it.
 // The pod prints its own name.
 func startPull(ctx context.Context) (pod string) {
