@@ -3,6 +3,7 @@ package handover
 import (
 	"bytes"
 	"encoding/hex"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"os"
@@ -11,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 )
@@ -65,6 +67,7 @@ type stub struct {
 
 func (s *stub) Pause() localhostproxy.Snapshot { return s.Snapshot }
 func (s *stub) Settle(bool) int                { return 0 }
+func (s *stub) StopRefusing()                  { s.Refusing = false }
 func (s *stub) Resume()                        {}
 func (s *stub) Relinquish()                    {}
 
@@ -89,6 +92,29 @@ func TestVersion1IsSpokenAsRecorded(t *testing.T) {
 	check(t, s.meetSuccessor(w, name, predecessor[0]))
 	if _, err := giveSockets(w, proxies); err != nil || !cmp.Equal(w.sent, predecessor) {
 		t.Errorf("as the predecessor it failed with %v, and sent %q", err, w.sent)
+	}
+}
+
+func TestPortsStopRefusingOnlyForASuccessorThatDoesNotTakeThemSo(t *testing.T) {
+	old := &stub{localhostproxy.Snapshot{Data: []byte("{}"), Refusing: true}}
+	ends := socketPair(t)
+	var taking errgroup.Group
+	taking.Go(func() error {
+		_, err := takeCurrent(ends[1], []Proxy{&stub{}})
+		return err
+	})
+	_, err := giveSockets(ends[0], []Proxy{old})
+	check(t, errors.Join(err, taking.Wait()))
+	if !old.Refusing {
+		t.Fatal("the ports stopped refusing for a successor of this release")
+	}
+
+	_, _, successor := recorded(t)
+	afterHandshake := &tape{unplayed: successor[1:]}
+	_, err = giveSockets(afterHandshake, []Proxy{old})
+	check(t, err)
+	if old.Refusing {
+		t.Error("the ports still refuse for the successor of the recording")
 	}
 }
 

@@ -25,6 +25,7 @@ const (
 // Proxy is one IP family's *localhostproxy.Addon.
 type Proxy interface {
 	Pause() localhostproxy.Snapshot
+	StopRefusing()
 	Resume()
 	Relinquish()
 	Prepare(localhostproxy.Snapshot) (takeOver func(current bool), err error)
@@ -37,6 +38,8 @@ type offer struct {
 	Parts   []part `json:"parts"`
 	// Routes is the size of the kernel redirect's, which follow only if the answer asks for them.
 	Routes int `json:"routes,omitempty"`
+	// Refusing is set if a TCP port refuses. It is passed on so only if the answer takes it so.
+	Refusing bool `json:"refusing,omitempty"`
 }
 
 type part struct {
@@ -46,8 +49,9 @@ type part struct {
 
 // answer follows the offer, the routes if they are sent, and the last part.
 type answer struct {
-	Refusal    string `json:"refusal,omitempty"`
-	SendRoutes bool   `json:"sendRoutes,omitempty"`
+	Refusal       string `json:"refusal,omitempty"`
+	SendRoutes    bool   `json:"sendRoutes,omitempty"`
+	TakesRefusing bool   `json:"takesRefusing,omitempty"`
 }
 
 // refusal is why a successor will not take over.
@@ -64,7 +68,7 @@ func give(w wire, proxies []Proxy, b bequest) (sockets int, err error) {
 		snapshots = append(snapshots, s)
 		sockets += len(s.Descriptors)
 	}
-	err = sendSnapshots(w, snapshots, b)
+	err = sendSnapshots(w, proxies, snapshots, b)
 	for _, proxy := range proxies {
 		if err == nil {
 			proxy.Relinquish()
@@ -75,10 +79,11 @@ func give(w wire, proxies []Proxy, b bequest) (sockets int, err error) {
 	return sockets, err
 }
 
-func sendSnapshots(w wire, snapshots []localhostproxy.Snapshot, b bequest) error {
+func sendSnapshots(w wire, proxies []Proxy, snapshots []localhostproxy.Snapshot, b bequest) error {
 	o := offer{Version: version, Routes: len(b.routes)}
 	for _, s := range snapshots {
 		o.Parts = append(o.Parts, part{len(s.Data), len(s.Descriptors)})
+		o.Refusing = o.Refusing || s.Refusing
 	}
 	if err := sendJSON(w, o); err != nil {
 		return err
@@ -90,6 +95,11 @@ func sendSnapshots(w wire, snapshots []localhostproxy.Snapshot, b bequest) error
 	if accepted.SendRoutes {
 		if err := b.send(w); err != nil {
 			return err
+		}
+	}
+	if o.Refusing && !accepted.TakesRefusing {
+		for _, proxy := range proxies {
+			proxy.StopRefusing()
 		}
 	}
 	for _, s := range snapshots {
@@ -133,7 +143,7 @@ func take(w wire, proxies []Proxy, current func() bool, redirect Redirect) (sock
 	if fault := errors.Join(o.check(len(proxies)), err); fault != nil {
 		return 0, respond(w, fault)
 	}
-	if err := sendJSON(w, answer{SendRoutes: o.Routes > 0}); err != nil {
+	if err := sendJSON(w, answer{SendRoutes: o.Routes > 0, TakesRefusing: o.Refusing}); err != nil {
 		return 0, err
 	}
 	if o.Routes > 0 {

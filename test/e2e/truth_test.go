@@ -160,19 +160,26 @@ var _ = describeModes("add-on's ports of dead Services", []string{iptables}, fun
 		f.expectAnswer(ctx, "tcp", stopped, refusing.addrs()...)
 	})
 
-	// The last release spoils the socket of such a port whenever it takes one over.
-	It("relay both ways after an upgrade, if they had no endpoint through the last release's rollouts", func(ctx context.Context) {
-		f := newFixture(ctx, mode, cluster.IPv4Only)
+	// The last release spoils the socket of such a port if it gets one that refuses, even from itself.
+	DescribeTable("relay both ways if they had no endpoint", func(ctx context.Context, programs []string) {
+		f := newFixture(ctx, mode, cluster.DualStack)
 		pod, s := f.addPod(ctx, f.remote), f.addService(ctx)
-		addon := f.addonStartProgram(ctx, addonReleased)
-		Eventually(f.metric(ctx, "unserved_ports", "reason=no_endpoints")).Should(BeEquivalentTo(1))
-		addon = addon.handOverTo(ctx, f.addonStartProgram(ctx, addonReleased))
-		addon.handOverTo(ctx, f.addonStart(ctx))
+		addon := f.addonStartProgram(ctx, programs[0])
+		Eventually(f.metric(ctx, "unserved_ports", "reason=no_endpoints")).Should(BeEquivalentTo(2))
+		for _, program := range programs[1:] {
+			addon = addon.handOverTo(ctx, f.addonStartProgram(ctx, program))
+			for _, addr := range s.addrs() {
+				Expect(f.connecting(ctx, addr, attemptTimeout())()).To(beRefused())
+			}
+		}
 
 		listener := pod.listen()
 		s.setEndpoints(ctx, pod.endpoint())
-		Eventually(f.metric(ctx, "listeners")).Should(BeEquivalentTo(1))
+		Eventually(f.metric(ctx, "listeners")).Should(BeEquivalentTo(2))
 		Eventually(f.metric(ctx, "unserved_ports")).Should(BeZero())
 		Expect(f.connect(ctx, s, listener).exchange()).To(Succeed())
-	})
+	},
+		Entry("during a rollback", []string{addonName, addonReleased}),
+		Entry("during an upgrade, and the last release's rollout before it", []string{addonReleased, addonReleased, addonName}),
+	)
 }, own)

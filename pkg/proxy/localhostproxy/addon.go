@@ -54,6 +54,8 @@ type Snapshot struct {
 	Data []byte
 	// Descriptors are in the order that Data needs.
 	Descriptors []int
+	// Refusing is set if a TCP port among them refuses its clients.
+	Refusing bool
 }
 
 // SliceGap is why a Service's EndpointSlices list pods, yet give none for one of its ports.

@@ -1,6 +1,9 @@
 package localhostproxy
 
 import (
+	"slices"
+
+	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/link"
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/internal/snapshot"
 )
 
@@ -9,8 +12,23 @@ import (
 func (a *Addon) Pause() Snapshot {
 	a.Settle(true)
 	a.table.Pause()
-	data, descriptors := a.table.Export().Encode()
-	return Snapshot{data, descriptors}
+	exported := a.table.Export()
+	data, descriptors := exported.Encode()
+	return Snapshot{
+		Data:        data,
+		Descriptors: descriptors,
+		Refusing:    slices.ContainsFunc(exported.Ports, refusesTCP),
+	}
+}
+
+func refusesTCP(p snapshot.Port) bool {
+	return p.Refusing && p.Protocol == link.TCP
+}
+
+// StopRefusing makes every TCP port of a paused Addon listen, until Resume. It is for a
+// successor that would shut down a socket that refuses already, which spoils it.
+func (a *Addon) StopRefusing() {
+	a.table.StopRefusing()
 }
 
 // Resume carries on from where Pause stopped.

@@ -141,6 +141,27 @@ func TestPortsOfDeadServicesGoOnRefusingAndHoldingAfterAMove(t *testing.T) {
 	})
 }
 
+func TestPortsRefuseAgainIfTheSuccessorThatTheyListenedForFails(t *testing.T) {
+	inBothFamilies(t, func(t *testing.T, family option) {
+		f := startAddon(t, family)
+		s := f.service()
+		addr := f.set(s)
+
+		wantEqual(t, "whether a port refuses", true, f.addon.Pause().Refusing)
+		f.addon.StopRefusing()
+		queued := f.dial(addr)
+		f.addon.Resume()
+		_, err := readGreeting(queued)
+		wantError(t, "a client that came meanwhile", err, unix.ECONNRESET)
+		f.wantRefusedAtConnect(addr)
+
+		f.set(s, f.pod("late"))
+		wantEqual(t, "the answer", "late", f.who(addr))
+		wantEqual(t, "whether a port refuses", false, f.addon.Pause().Refusing)
+		f.addon.Resume()
+	})
+}
+
 func TestSuccessorThatWantsOtherPortsKeepsTheStreams(t *testing.T) {
 	f := startAddon(t, withUDP)
 	service, p := f.service(overBoth), f.passivePod()

@@ -87,12 +87,30 @@ func (t *Table) Export() *snapshot.Snapshot {
 	return s
 }
 
+// StopRefusing makes the TCP ports of a paused Table listen. Nothing takes their clients.
+func (t *Table) StopRefusing() {
+	for _, p := range t.ports {
+		if p.refusesTCP() {
+			// If this fails, the socket is passed on as it was.
+			_ = p.bound.Reopen()
+		}
+	}
+}
+
+func (p *port) refusesTCP() bool {
+	return p.bound != nil && p.Socket.Protocol == link.TCP && !p.listening
+}
+
 // Recall ends a pause after an Export that nobody has taken over.
 func (t *Table) Recall() {
 	defer t.Resume()
 	for _, p := range t.ports {
 		// If this fails, clients wait for a dial in place of a handshake.
 		_ = p.hold(p.State == Holding)
+		if p.refusesTCP() {
+			// The socket stops listening even if there is an error.
+			_ = p.bound.Refuse()
+		}
 	}
 }
 
