@@ -33,12 +33,12 @@ var _ = describeModes("add-on's kernel redirect in a rollout", []string{nftables
 	}
 
 	// No new pod has the time to check so many by itself.
-	It("refuses no client beside reject rules, with hundreds of ports that answer and hundreds that do not", func(ctx context.Context) {
-		healthy := f.addPorts(ctx, pod, 31000, 300)
-		f.addPorts(ctx, f.addSilentPod(ctx), 31300, 300)
+	DescribeTable("refuses no client beside reject rules", func(ctx context.Context, answering, silent int) {
+		healthy := f.addPorts(ctx, pod, 30000, answering)
+		f.addPorts(ctx, f.addSilentPod(ctx), 30000+answering, silent)
 		f.besideRejectRules(ctx)
 		addon := f.start(ctx, noDrain)
-		Eventually(f.series(ctx, "redirected_ports")).WithTimeout(4 * *patience).Should(BeEquivalentTo(len(healthy)))
+		Eventually(f.series(ctx, "redirected_ports")).WithTimeout(6 * *patience).Should(BeEquivalentTo(len(healthy)))
 
 		finish := keepAsking(ctx, healthy)
 		for range 3 {
@@ -48,7 +48,10 @@ var _ = describeModes("add-on's kernel redirect in a rollout", []string{nftables
 			}
 		}
 		Expect(finish()).To(Succeed())
-	})
+	},
+		Entry("with hundreds of ports that answer and hundreds that do not", 300, 300),
+		Entry("with every NodePort in use", 2768, 0),
+	)
 
 	It("refuses no client beside reject rules when it takes over from the last release, or hands back", func(ctx context.Context) {
 		s := f.addServiceFor(ctx, pod)
