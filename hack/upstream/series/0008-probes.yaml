@@ -92,7 +92,11 @@ parts:
       - {in: Table, at: mirrors}
       - {in: New, at: t.mirrors}
       - {in: New, at: t.prober}
+      - {in: Apply, at: t.startProbes}
       - {in: Stop, at: defer t.background}
+  - path: ports/retry_linux.go
+    edits:
+      - {in: retryBinds, at: t.startProbes}
   - path: localhostproxy/doc.go
     edits:
       - {do: reword, span: ["A TCP port refuses while", "- A client is"], text: A client is}

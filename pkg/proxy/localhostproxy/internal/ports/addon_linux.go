@@ -142,6 +142,7 @@ func (t *Table) Import(s *snapshot.Snapshot) {
 		t.inherit(inherited)
 	}
 	t.udp.Import(s.Flows)
+	t.startProbes()
 }
 
 // Agrees reports whether the plan has a port do what it did in the process that it comes from.

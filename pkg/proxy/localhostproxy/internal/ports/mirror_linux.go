@@ -17,6 +17,7 @@ type mirror struct {
 }
 
 // startMirroring has a port that has just got its socket or its target reviewed from now on.
+// The change must end with startProbes.
 func (t *Table) startMirroring(p *port) {
 	if p.Socket.Protocol != link.TCP {
 		return
@@ -29,8 +30,13 @@ func (t *Table) startMirroring(p *port) {
 		endpoints.OnChange(func() { t.ReviewSoon(endpoints) })
 	}
 	m.ports = append(m.ports, p)
-	// Probes start after this change. Until then, one could take the port itself for a pod that answers.
-	t.ReviewSoon(endpoints)
+}
+
+// startProbes ends a change. In the middle of one, a probe could take a new port for a pod that answers.
+func (t *Table) startProbes() {
+	for endpoints, m := range t.mirrors {
+		t.probeIfInDoubt(endpoints, m)
+	}
 }
 
 // stopMirroring undoes startMirroring, if that was done.

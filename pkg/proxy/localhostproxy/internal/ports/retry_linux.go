@@ -46,6 +46,7 @@ func (t *Table) retryBinds() {
 			p.due = time.Time{}
 		}
 	}
+	t.startProbes()
 	if len(overdue) > 0 {
 		t.observer.Overdue(overdue)
 	}

@@ -122,6 +122,7 @@ func (t *Table) Apply(plan Plan) {
 			t.retarget(p, to)
 		}
 	}
+	t.startProbes()
 }
 
 // Bound returns the sockets that are bound now.
