@@ -4,6 +4,8 @@ package e2e
 
 import (
 	"context"
+	"regexp"
+	"syscall"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -20,14 +22,23 @@ var _ = describeModes("the add-on's metrics port", []string{nftables}, func(mode
 		ourAddon(ctx, f, maxFiles)
 		f.expectAnswer(ctx, "tcp", pod, s.addr())
 		Eventually(f.metric(ctx, "synced")).Should(BeEquivalentTo(1))
-		held := len(descriptors(f.proxy))
 
 		for range scrapers {
 			closeLater(must(f.local.Dial(ctx, "tcp", addonMetricsAddress)))
 		}
 		Expect(f.answers(ctx, "tcp", s.addr(), 20)).To(HaveEach(pod.Name))
-		// The last client's two may still be open.
-		Expect(len(descriptors(f.proxy)) - held).To(BeNumerically("<=", maxMetricsConns+2))
+		Expect(f.acceptedScrapers(ctx)).To(And(BeNumerically(">", 0), BeNumerically("<=", maxMetricsConns)))
 		Expect(f.metric(ctx, "synced")()).To(BeEquivalentTo(1))
 	})
 }, own)
+
+// acceptedScrapers counts the connections at the metrics port that have a descriptor. The
+// add-on stands still meanwhile, so that the count is of one moment.
+func (f *fixture) acceptedScrapers(ctx context.Context) int {
+	GinkgoHelper()
+	Expect(f.proxy.Suspend()).To(Succeed())
+	sockets := f.run(ctx, "ss", "-Htne", "state", "established", "src", addonMetricsAddress)
+	Expect(f.proxy.Signal(syscall.SIGCONT)).To(Succeed())
+	// One that is still in the accept queue has the inode 0.
+	return len(regexp.MustCompile(` ino:[1-9]`).FindAllString(sockets, -1))
+}
