@@ -38,7 +38,7 @@ type offer struct {
 	Parts   []part `json:"parts"`
 	// Routes is the size of the kernel redirect's, which follow only if the answer asks for them.
 	Routes int `json:"routes,omitempty"`
-	// Refusing is set if a TCP port refuses. It is passed on so only if the answer takes it so.
+	// Refusing is set if a TCP port refuses. Unless the answer has TakesRefusing, such ports are made to listen first.
 	Refusing bool `json:"refusing,omitempty"`
 }
 

@@ -4,7 +4,9 @@ package e2e
 
 import (
 	"context"
+	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	. "github.com/onsi/ginkgo/v2"
@@ -79,6 +81,37 @@ func (f *fixture) addServiceFor(ctx context.Context, b *backend, edits ...func(*
 	s := f.addService(ctx, edits...)
 	s.setEndpoints(ctx, b.endpoint())
 	return s
+}
+
+// addPorts makes Services with so many NodePorts in all, from the first one up, that lead to one pod.
+// It returns each port's loopback address in each family of the stack.
+func (f *fixture) addPorts(ctx context.Context, pod *backend, stack cluster.Stack, first, count int) (addrs []netip.AddrPort) {
+	GinkgoHelper()
+	var numbers []int32
+	for i := range count {
+		numbers = append(numbers, int32(first+i))
+	}
+	for some := range slices.Chunk(numbers, 100) {
+		s := f.addServiceFor(ctx, pod, inStack(stack), withNodePorts(some))
+		for _, loopback := range s.addrs() {
+			for _, number := range some {
+				addrs = append(addrs, netip.AddrPortFrom(loopback.Addr(), uint16(number)))
+			}
+		}
+	}
+	return addrs
+}
+
+// withNodePorts replaces a Service's ports by one like its first for each number.
+func withNodePorts(numbers []int32) func(*v1.Service) {
+	return func(s *v1.Service) {
+		like := s.Spec.Ports[0]
+		s.Spec.Ports = nil
+		for _, number := range numbers {
+			like.Name, like.Port, like.NodePort = fmt.Sprint("port-", number), number, number
+			s.Spec.Ports = append(s.Spec.Ports, like)
+		}
+	}
 }
 
 func inStack(stack cluster.Stack) func(*v1.Service) {

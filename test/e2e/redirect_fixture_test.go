@@ -11,14 +11,12 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
-	"slices"
 
 	"github.com/onsi/gomega/types"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
 	"golang.org/x/sys/unix"
-	v1 "k8s.io/api/core/v1"
 
 	"github.com/localhostproxy/localhostproxy/test/cluster"
 )
@@ -147,25 +145,6 @@ func (p *addonPod) tcpPort(ctx context.Context, addr netip.AddrPort) func() (red
 
 func relayedBecause(cause string) types.GomegaMatcher {
 	return And(inState("serving"), HaveField("Redirected", false), HaveField("NotRedirected", ContainSubstring(cause)))
-}
-
-// addPorts makes IPv4 Services with so many NodePorts in all, from the first one up, that lead to one pod.
-func (f redirectFixture) addPorts(ctx context.Context, pod *backend, first, count int) (addrs []netip.AddrPort) {
-	GinkgoHelper()
-	for number := range count {
-		addrs = append(addrs, netip.AddrPortFrom(loopback4, uint16(first+number)))
-	}
-	for some := range slices.Chunk(addrs, 100) {
-		f.addServiceFor(ctx, pod, inStack(cluster.IPv4Only), func(s *v1.Service) {
-			like := s.Spec.Ports[0]
-			s.Spec.Ports = nil
-			for _, addr := range some {
-				like.Name, like.Port, like.NodePort = fmt.Sprint("port-", addr.Port()), int32(addr.Port()), int32(addr.Port())
-				s.Spec.Ports = append(s.Spec.Ports, like)
-			}
-		})
-	}
-	return addrs
 }
 
 // addSilentPod adds one that drops every SYN.

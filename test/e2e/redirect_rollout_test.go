@@ -34,11 +34,11 @@ var _ = describeModes("add-on's kernel redirect in a rollout", []string{nftables
 
 	// No new pod has the time to check so many by itself.
 	DescribeTable("refuses no client beside reject rules", func(ctx context.Context, answering, silent int) {
-		healthy := f.addPorts(ctx, pod, 30000, answering)
-		f.addPorts(ctx, f.addSilentPod(ctx), 30000+answering, silent)
+		healthy := f.addPorts(ctx, pod, cluster.IPv4Only, 30000, answering)
+		f.addPorts(ctx, f.addSilentPod(ctx), cluster.IPv4Only, 30000+answering, silent)
 		f.besideRejectRules(ctx)
 		addon := f.start(ctx, noDrain)
-		Eventually(f.series(ctx, "redirected_ports")).WithTimeout(6 * *patience).Should(BeEquivalentTo(len(healthy)))
+		Eventually(f.series(ctx, "redirected_ports")).WithTimeout(4 * *patience).Should(BeEquivalentTo(len(healthy)))
 
 		finish := keepAsking(ctx, healthy)
 		for range 3 {

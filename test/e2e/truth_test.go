@@ -8,13 +8,11 @@ import (
 	"io"
 	"net/netip"
 	"os"
-	"slices"
 	"time"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
 	"github.com/onsi/gomega/types"
-	v1 "k8s.io/api/core/v1"
 
 	"github.com/localhostproxy/localhostproxy/test/cluster"
 )
@@ -85,39 +83,18 @@ func truthSpecs(f *fixture) {
 	})
 }
 
-// addManyPorts makes Services with so many NodePorts in all, from 30000 up, that lead to one pod.
-func (f *fixture) addManyPorts(ctx context.Context, pod *backend, count int) (numbers []int32) {
-	GinkgoHelper()
-	for number := range int32(count) {
-		numbers = append(numbers, 30000+number)
-	}
-	for some := range slices.Chunk(numbers, 100) {
-		f.addServiceFor(ctx, pod, func(s *v1.Service) {
-			like := s.Spec.Ports[0]
-			s.Spec.Ports = nil
-			for _, number := range some {
-				like.Name, like.Port, like.NodePort = fmt.Sprint("port-", number), number, number
-				s.Spec.Ports = append(s.Spec.Ports, like)
-			}
-		})
-	}
-	return numbers
-}
-
 var _ = describeModes("add-on's ports of dead Services", []string{iptables}, func(mode string) {
 	It("cost under a twentieth of a core where there are 2,768 in both families, and all recover", func(ctx context.Context) {
 		const ports, probesPerSecond = 2768, 200
 		round := 2 * ports * time.Second / probesPerSecond
 		f := newFixture(ctx, mode, cluster.DualStack)
 		pod := f.addPod(ctx, f.remote)
-		numbers := f.addManyPorts(ctx, pod, ports)
+		addrs := f.addPorts(ctx, pod, cluster.DualStack, 30000, ports)
 		addon := f.addonStart(ctx)
 
 		By("having a client try each, which is quicker than the probes")
-		for _, number := range numbers {
-			for _, loopback := range f.loopbacks() {
-				Expect(f.failing(ctx, "tcp", netip.AddrPortFrom(loopback, uint16(number)))()).To(Or(beRefused(), beReset()))
-			}
+		for _, addr := range addrs {
+			Expect(f.failing(ctx, "tcp", addr)()).To(Or(beRefused(), beReset()))
 		}
 		failing := f.metric(ctx, "unserved_ports", "reason=endpoints_failing")
 		Eventually(failing).Should(BeEquivalentTo(2 * ports))

@@ -66,12 +66,6 @@ func askFromPod(ctx context.Context, pod, flags string) string {
 	ask := "/bin/busybox wget -qO- http://" + registryAtLoopback + "/v2/"
 	here(ctx, fmt.Sprintf("kubectl run %s %s --restart=Never --image=test.invalid/pause:1 --command -- %s", pod, flags, ask))
 	DeferCleanup(here, "kubectl delete pod --now "+pod)
-	return awaitLog(ctx, pod)
-}
-
-// awaitLog returns all that a pod has printed, once it has ended.
-func awaitLog(ctx context.Context, pod string) string {
-	GinkgoHelper()
 	Eventually(here).WithArguments(ctx, "kubectl get pod -o jsonpath={.status.phase} "+pod).Should(BeElementOf("Succeeded", "Failed"))
 	return here(ctx, "kubectl logs "+pod)
 }
