@@ -71,6 +71,8 @@ func (a *addon) status() ([]byte, error) {
 			report.Redirect.Cause = err.Error()
 		}
 	}
+	// This is read first, so that a fault that is found meanwhile is in the report.
+	report.Checking = a.checker.Undecided()
 	connections, faults := a.proxies.Connections(), a.checker.Faults()
 	for _, p := range a.proxies.Ports() {
 		port := status.Port{

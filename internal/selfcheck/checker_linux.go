@@ -70,9 +70,12 @@ type Checker struct {
 	// overflowed is set once the faults beyond MaxPortEvents have been reported.
 	overflowed bool
 
-	// mu lets Faults read failing, which has the sockets whose last check failed.
-	mu      sync.Mutex
+	// mu lets other goroutines read the fields below.
+	mu sync.Mutex
+	// failing has the sockets whose last check failed.
 	failing map[localhostproxy.Socket]*record
+	// begun is set by the first round that has a port to check.
+	begun bool
 }
 
 type portSet map[localhostproxy.Socket]localhostproxy.Port
@@ -116,6 +119,15 @@ func (c *Checker) Faults() map[localhostproxy.Socket]Fault {
 		}
 	}
 	return faults
+}
+
+// Undecided reports whether it is too early to trust Faults: no port has been checked yet, or one has failed just once.
+func (c *Checker) Undecided() bool {
+	c.mu.Lock()
+	begun := c.begun
+	failedOnce := slices.ContainsFunc(slices.Collect(maps.Values(c.failing)), func(r *record) bool { return r.fault == nil })
+	c.mu.Unlock()
+	return failedOnce || !begun && len(c.config.Ports()) > 0
 }
 
 func (c *Checker) round(ctx context.Context) {

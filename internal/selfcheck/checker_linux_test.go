@@ -110,6 +110,29 @@ func (f *fixture) wantIntercepted(want int) {
 	}
 }
 
+func TestUndecidedUntilChecksAgree(t *testing.T) {
+	f := start(t)
+	wantUndecided := func(when string, want bool) {
+		t.Helper()
+		if got := f.Undecided(); got != want {
+			t.Errorf("Undecided is %t %s, want %t", got, when, want)
+		}
+	}
+	f.pass(interval)
+	wantUndecided("without a port", false)
+	f.ports = append(f.ports, portAt(netip.AddrPortFrom(netip.IPv6Loopback(), 30000)))
+	wantUndecided("before the first check", true)
+	f.arrivals[v1.ProtocolTCP] = localhostproxy.Arrived
+	f.pass(interval)
+	wantUndecided("after a check has arrived", false)
+	f.arrivals[v1.ProtocolTCP] = localhostproxy.Refused
+	f.pass(interval)
+	wantUndecided("after one failure", true)
+	f.pass(interval)
+	wantUndecided("after two failures", false)
+	f.wantIntercepted(1)
+}
+
 func TestManyFaultsMakeFewEventsOnce(t *testing.T) {
 	const faults = 30
 	f := start(t)

@@ -48,6 +48,7 @@ func (c *Checker) note(sample portSet, arrivals map[localhostproxy.Socket]localh
 			c.noteArrival(sample[socket])
 		}
 	}
+	c.begun = c.begun || len(arrivals) > 0
 	c.overflowed = c.overflowed && len(c.failing) > 0
 }
 

@@ -27,6 +27,8 @@ type Report struct {
 	// Cause says why it has not synced.
 	Cause    string `json:"cause,omitempty"`
 	Draining bool   `json:"draining,omitempty"`
+	// Checking is set while the self-check cannot yet say whether clients arrive.
+	Checking bool `json:"checking,omitempty"`
 	// Redirect is nil unless the kernel redirect was asked for.
 	Redirect *Redirect `json:"redirect,omitempty"`
 	Ports    []Port    `json:"ports"`

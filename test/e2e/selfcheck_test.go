@@ -60,6 +60,19 @@ var _ = describeModes("add-on's self-check", allModes, func(mode string) {
 }, own)
 
 var _ = describeModes("add-on's self-check", []string{nftables}, func(string) {
+	It("says that it is checking until it knows of a rule that was there before it", func(ctx context.Context) {
+		f := newFixture(ctx, nftables, cluster.IPv4Only)
+		s := f.addServiceFor(ctx, f.addBackend(ctx, f.remote))
+		f.run(ctx, "iptables", "-w", "-A", "INPUT", "-p", "tcp", "--dport", fmt.Sprint(s.nodePort()), "-j", "DROP")
+		addon := f.addonStart(ctx)
+		var status addonStatus
+		Eventually(func() bool {
+			status = addon.status(ctx)
+			return status.Checking
+		}, selfCheckBound, time.Second).Should(BeFalse())
+		Expect(status.Ports).To(ConsistOf(inState("intercepted")))
+	})
+
 	It("reports each way in which rules keep clients from it, with the fix, and then its end", func(ctx context.Context) {
 		home := newFixture(ctx, nftables, cluster.DualStack)
 		good := home.addPod(ctx, home.remote)

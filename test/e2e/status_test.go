@@ -21,6 +21,7 @@ import (
 type addonStatus struct {
 	Version  string
 	Synced   bool
+	Checking bool
 	Redirect struct{ Cause string }
 	Ports    []addonPort
 	// Exit is the command's status.

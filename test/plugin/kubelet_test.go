@@ -32,6 +32,8 @@ type node struct {
 	images []string
 	// report is each pod's answer to "status". Nil means a healthy one.
 	report *status.Report
+	// later, if it is set, takes the place of report after one answer.
+	later *status.Report
 	// stuck keeps new pods from starting.
 	stuck bool
 	// hangs leaves requests unanswered.
@@ -195,6 +197,11 @@ func (k *kubelets) serveExec(ctx context.Context, w http.ResponseWriter, r *http
 	if n.hangs {
 		<-ctx.Done()
 		return
+	}
+	if n.later != nil {
+		next := n
+		next.report, next.later = n.later, nil
+		k.set(pod.Spec.NodeName, next)
 	}
 	remotecommand.ServeExec(w, r, n, pod.Name, "", path[4], nil, must(remotecommand.NewOptions(r)), time.Minute, time.Minute, remotecommand.SupportedStreamingProtocols)
 }

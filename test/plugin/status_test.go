@@ -89,6 +89,17 @@ func TestServiceWithoutEndpointsFailsStatusOnlyWhenSelected(t *testing.T) {
 	}
 }
 
+func TestInstallAndStatusWaitForTheSelfCheck(t *testing.T) {
+	f := newFixture(t)
+	checking := reportOf(port(30080, localhostproxy.Serving))
+	checking.Checking = true
+	f.kubelets.add("a", node{})
+	for _, script := range []string{"plugin install --archive " + f.archive("v1", "amd64"), "plugin status"} {
+		f.kubelets.set("a", node{report: checking, later: reportOf(port(30080, status.Intercepted))})
+		f.Expect(f.fail(script)).To(ContainSubstring("127.0.0.1:30080 TCP default/web intercepted"))
+	}
+}
+
 func TestNodesThatHangAreNamedAndNotWaitedFor(t *testing.T) {
 	f := newFixture(t)
 	const hanging = 20

@@ -19,6 +19,9 @@ const (
 	AnswerTimeout = 15 * time.Second
 	// nodesAtOnce bounds the streams through the API server.
 	nodesAtOnce = 100
+	// checkTime is how long a pod's self-check may take to find a fault.
+	checkTime   = 30 * time.Second
+	askInterval = 2 * time.Second
 )
 
 // Question is what a survey asks.
@@ -104,6 +107,18 @@ func (c *Cluster) surveyPod(ctx context.Context, view *View, pod v1.Pod, q Quest
 	if !running {
 		return Node{Problem: view.WhyNotReady(pod)}
 	}
+	// A new pod's ports count as serving until they have been checked.
+	deadline := time.Now().Add(checkTime)
+	for {
+		n := c.judgePod(ctx, pod, q)
+		if n.Problem != "" || !n.report.Checking || q.AllowKubeProxy || time.Now().After(deadline) {
+			return n
+		}
+		time.Sleep(askInterval)
+	}
+}
+
+func (c *Cluster) judgePod(ctx context.Context, pod v1.Pod, q Question) Node {
 	n := Node{Pod: pod.Name}
 	answer, err := c.ask(ctx, pod, q.Timeout)
 	if err == nil {
