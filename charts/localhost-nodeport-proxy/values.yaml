@@ -72,7 +72,14 @@ tolerations:
 - operator: Exists
 nodeSelector:
   kubernetes.io/os: linux
-affinity: {}
+# Fargate's nodes and virtual kubelets run no DaemonSet's pod. Terms of your own replace this one.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+      - matchExpressions:
+        - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+        - {key: type, operator: NotIn, values: [virtual-kubelet]}
 podAnnotations: {}
 podLabels: {}
 # Each field replaces the chart's own: runAsNonRoot, user and group 65532, and the runtime's seccomp profile.

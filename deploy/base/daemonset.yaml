@@ -23,6 +23,14 @@ spec:
       - operator: Exists
       nodeSelector:
         kubernetes.io/os: linux
+      # On Fargate's nodes and virtual kubelets a pod would never start, and would stall each rollout.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+              - {key: type, operator: NotIn, values: [virtual-kubelet]}
       # This must outlast --drain-timeout.
       terminationGracePeriodSeconds: 75
       securityContext:

@@ -90,7 +90,7 @@ func (f *statusFlags) question() (fleet.Question, error) {
 // choose fails if it finds none, or a pipeline would pass on a misspelt name.
 func (f *statusFlags) choose(nodes []v1.Node) ([]v1.Node, error) {
 	nodes = slices.DeleteFunc(slices.Clone(nodes), func(node v1.Node) bool {
-		return node.Labels[v1.LabelOSStable] == "windows" || len(f.nodes) > 0 && !slices.Contains(f.nodes, node.Name)
+		return cannotRunAddon(node) || len(f.nodes) > 0 && !slices.Contains(f.nodes, node.Name)
 	})
 	for _, name := range f.nodes {
 		if !slices.ContainsFunc(nodes, func(node v1.Node) bool { return node.Name == name }) {
@@ -101,4 +101,11 @@ func (f *statusFlags) choose(nodes []v1.Node) ([]v1.Node, error) {
 		return nil, errors.New("there is no Linux node to ask")
 	}
 	return nodes, nil
+}
+
+// cannotRunAddon is true of the nodes that the chart leaves out by default.
+func cannotRunAddon(node v1.Node) bool {
+	return node.Labels[v1.LabelOSStable] == "windows" ||
+		node.Labels["eks.amazonaws.com/compute-type"] == "fargate" ||
+		node.Labels["type"] == "virtual-kubelet"
 }

@@ -175,6 +175,14 @@ func TestDryRunPrintsWhatKubectlCanApply(t *testing.T) {
 	f.Expect(f.pods()).To(ConsistOf(HaveField("Name", pod)))
 }
 
+func TestDryRunGivesTheUsualNameToTheFirstArchitecture(t *testing.T) {
+	f := newFixture(t)
+	render := "plugin install --dry-run --base-image " + pause + " --archive " + f.archive("v1", "amd64", "arm64")
+	for arches, second := range map[string]string{"amd64,arm64": "arm64", "arm64,amd64,arm64": "amd64"} {
+		f.Expect(f.run(render + " --arch " + arches + " | grep -E '^  name: " + addon + "-a..64$'")).To(Equal("name: " + addon + "-" + second))
+	}
+}
+
 func TestZarfPackageInstallsFromItsOwnFiles(t *testing.T) {
 	f := newFixture(t)
 	f.kubelets.add("a", node{})
@@ -204,6 +212,48 @@ func TestInstallNamesASilentNodeAndServesTheRest(t *testing.T) {
 	f.kubelets.silence(f, "dead")
 	f.Expect(f.fail("plugin install --archive " + f.archive("v1", "amd64"))).To(And(
 		ContainSubstring("ok      a:"), ContainSubstring("FAILED  dead: its kubelet has stopped reporting")))
+}
+
+func TestBrokenNodeHoldsUpNoOtherArchitectureAndIsNamed(t *testing.T) {
+	f := newFixture(t)
+	f.kubelets.add("intel", node{})
+	f.kubelets.add("broken", node{arch: "arm64", stuck: true, keepsPods: true})
+	f.Expect(f.fail("plugin install --timeout=5s --archive " + f.archive("v1", "amd64", "arm64"))).To(ContainSubstring("no progress in 5s"))
+	f.Eventually(f.try).WithArguments("plugin status --node intel").Should(HavePrefix("ok      intel:"))
+	f.Eventually(f.pods).Should(ContainElement(HaveField("Spec.NodeName", "broken")))
+
+	var fix string
+	f.Eventually(func() (named bool) {
+		_, fix, named = strings.Cut(f.fail("plugin uninstall --timeout=2s"), "If the node broken cannot end its pod, run: ")
+		return named
+	}).Should(BeTrue())
+	fix, _, _ = strings.Cut(fix, "\n")
+	f.run(fix + "; plugin uninstall")
+	f.Expect(f.objects()).To(BeEmpty())
+}
+
+func TestNodesThatRunNoDaemonSetAreLeftOut(t *testing.T) {
+	f := newFixture(t)
+	f.kubelets.add("a", node{})
+	f.kubelets.add("fargate", node{stuck: true, labels: map[string]string{"eks.amazonaws.com/compute-type": "fargate"}})
+	f.kubelets.add("virtual", node{stuck: true, labels: map[string]string{"type": "virtual-kubelet"}})
+	f.run("plugin install --timeout=30s --archive " + f.archive("v1", "amd64"))
+	f.expectOnePodEach("a")
+	f.Expect(f.run("plugin status")).To(HavePrefix("ok      a:"))
+}
+
+func TestSettingsFromAnotherToolAreNotLostUnasked(t *testing.T) {
+	f := newFixture(t)
+	f.kubelets.add("a", node{})
+	install := "plugin install --archive " + f.archive("v1", "amd64")
+	template := "helm template -n kube-system charts/" + addon +
+		" --set dashboard.enabled=true,podAnnotations.team=a,podLabels.tier=b" +
+		` --set-json 'affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms=[{"matchExpressions": [{"key": "gpu", "operator": "DoesNotExist"}]}]'`
+	for _, apply := range []string{"kubectl apply", "kubectl apply --server-side --force-conflicts"} {
+		f.run(install + " --reset-values; plugin install --from-image")
+		f.run(template + " | " + apply + " -f -")
+		f.Expect(f.refuse(install)).To(ContainSubstring("would lose: its ConfigMap, its affinity, the pod annotation team, the pod label tier. "), apply)
+	}
 }
 
 func TestUninstallLeavesNothing(t *testing.T) {

@@ -36,6 +36,8 @@ type node struct {
 	later *status.Report
 	// stuck keeps new pods from starting.
 	stuck bool
+	// keepsPods never ends one that is deleted.
+	keepsPods bool
 	// hangs leaves requests unanswered.
 	hangs bool
 }
@@ -159,6 +161,7 @@ func (k *kubelets) syncPods(ctx context.Context) {
 		pods := testCluster.Client.CoreV1().Pods(pod.Namespace)
 		switch n, found := k.get(pod.Spec.NodeName); {
 		case !found:
+		case pod.DeletionTimestamp != nil && n.keepsPods:
 		case pod.DeletionTimestamp != nil:
 			if pod.Status.Phase == v1.PodRunning && !served[pod.Spec.NodeName] {
 				k.mu.Lock()

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"time"
 
 	"k8s.io/client-go/dynamic"
@@ -98,13 +97,8 @@ func (in *Installer) carryOut(ctx context.Context, p *plan) error {
 	if err := in.upload(ctx, p); err != nil {
 		return err
 	}
-	// The first one comes last. It may be serving every architecture so far, and its
-	// pods on the others' nodes go as soon as it is changed.
-	for _, daemonSet := range slices.Backward(p.DaemonSets) {
-		if err := in.replace(ctx, daemonSet, p.values, nil); err != nil {
-			return err
-		}
-		if err := in.awaitRollout(ctx, daemonSet.Name); err != nil {
+	for _, stage := range p.stages() {
+		if err := in.rollOut(ctx, stage, p.values); err != nil {
 			return err
 		}
 	}
@@ -115,4 +109,19 @@ func (in *Installer) carryOut(ctx context.Context, p *plan) error {
 		return err
 	}
 	return in.pruneParts(ctx, p)
+}
+
+// rollOut changes each DaemonSet before it waits for any, so that a broken node holds up only its own.
+func (in *Installer) rollOut(ctx context.Context, daemonSets []manifest.DaemonSet, values manifest.Values) error {
+	for _, daemonSet := range daemonSets {
+		if err := in.replace(ctx, daemonSet, values, nil); err != nil {
+			return err
+		}
+	}
+	for _, daemonSet := range daemonSets {
+		if err := in.awaitRollout(ctx, daemonSet.Name); err != nil {
+			return err
+		}
+	}
+	return nil
 }

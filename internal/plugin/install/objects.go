@@ -111,12 +111,14 @@ func (in *Installer) replace(ctx context.Context, daemonSet manifest.DaemonSet, 
 	if err != nil {
 		return err
 	}
-	rendered, err := json.Marshal(daemonSet.Rendered)
+	applied := daemonSet.Rendered.DeepCopy()
+	applied.SetAnnotations(map[string]string{valuesAnnotation: string(valuesJSON)})
+	appliedJSON, err := json.Marshal(applied)
 	if err != nil {
 		return err
 	}
-	// With the second, "kubectl apply" of the release's manifest removes the loader.
-	annotations := map[string]string{valuesAnnotation: string(valuesJSON), v1.LastAppliedConfigAnnotation: string(rendered)}
+	// With the second, "kubectl apply" of the release's manifest removes the loader, and the values.
+	annotations := map[string]string{valuesAnnotation: string(valuesJSON), v1.LastAppliedConfigAnnotation: string(appliedJSON)}
 
 	client := in.Client.AppsV1().DaemonSets(in.Namespace)
 	err = retry.RetryOnConflict(retry.DefaultBackoff, func() error {
@@ -146,22 +148,38 @@ func (in *Installer) replace(ctx context.Context, daemonSet manifest.DaemonSet, 
 	return nil
 }
 
-// pruneObjects deletes what other values, or another architecture, have left.
-func (in *Installer) pruneObjects(ctx context.Context, p *plan) error {
+// leftover is an object that other values, or another architecture, have left.
+type leftover struct {
+	kind kind
+	name string
+}
+
+func (in *Installer) leftovers(ctx context.Context, p *plan) ([]leftover, error) {
+	var found []leftover
 	for _, k := range kinds {
 		objects, err := in.list(ctx, k, manifest.Selector)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		for _, object := range objects {
 			// With another name, it is a part, or a user's own.
-			if p.Has(k.name, object.Name) || k != daemonSets && object.Name != manifest.Name {
-				continue
+			if !p.Has(k.name, object.Name) && (k == daemonSets || object.Name == manifest.Name) {
+				found = append(found, leftover{k, object.Name})
 			}
-			in.say("Deleting %s %s", k.name, object.Name)
-			if err := in.delete(ctx, k, object.Name); err != nil {
-				return err
-			}
+		}
+	}
+	return found, nil
+}
+
+func (in *Installer) pruneObjects(ctx context.Context, p *plan) error {
+	leftovers, err := in.leftovers(ctx, p)
+	if err != nil {
+		return err
+	}
+	for _, object := range leftovers {
+		in.say("Deleting %s %s", object.kind.name, object.name)
+		if err := in.delete(ctx, object.kind, object.name); err != nil {
+			return err
 		}
 	}
 	return nil

@@ -24,6 +24,22 @@ type plan struct {
 	pod v1.PodSpec
 	// stored has the parts that are in the cluster already, and intact, by name.
 	stored map[string]*v1.ConfigMap
+	// running is the DaemonSet that has the usual name now. It is empty if there is none.
+	running appsv1.DaemonSet
+}
+
+// stages groups the DaemonSets that may change together. If the first one gives up
+// nodes, it comes last, because its pods there go as soon as it is changed.
+func (p *plan) stages() [][]manifest.DaemonSet {
+	if p.running.Name == "" || archOf(p.running.Spec.Template) == archOf(p.Template()) {
+		return [][]manifest.DaemonSet{p.DaemonSets}
+	}
+	return [][]manifest.DaemonSet{p.DaemonSets[1:], p.DaemonSets[:1]}
+}
+
+// archOf is empty for pods that run on any architecture.
+func archOf(pod v1.PodTemplateSpec) string {
+	return pod.Spec.NodeSelector[v1.LabelArchStable]
 }
 
 // Render returns the objects without asking a cluster, so a carried program needs its BaseImage.
@@ -44,14 +60,12 @@ func (in *Installer) plan(ctx context.Context, o Options) (*plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	var running appsv1.DaemonSet
-	if i := slices.IndexFunc(view.DaemonSets, func(d appsv1.DaemonSet) bool { return d.Name == manifest.Name }); i >= 0 {
-		running = view.DaemonSets[i]
-	}
-
 	p := &plan{values: o.Values}
+	if i := slices.IndexFunc(view.DaemonSets, func(d appsv1.DaemonSet) bool { return d.Name == manifest.Name }); i >= 0 {
+		p.running = view.DaemonSets[i]
+	}
 	if o.ReuseValues {
-		if p.values, err = in.lastValues(running); err != nil {
+		if p.values, err = in.lastValues(p.running); err != nil {
 			return nil, err
 		}
 	}
@@ -60,19 +74,19 @@ func (in *Installer) plan(ctx context.Context, o Options) (*plan, error) {
 	}
 	p.pod = p.Template().Spec
 	if o.Images != nil {
-		if err := in.planCargo(ctx, p, o, view.Selected(p.pod), running); err != nil {
+		if err := in.planCargo(ctx, p, o, view.Selected(p.pod)); err != nil {
 			return nil, err
 		}
 	}
 	if o.ReuseValues {
-		return p, checkNothingLost(running, p.Template().Spec)
+		return p, in.checkNothingLost(ctx, p)
 	}
 	return p, nil
 }
 
 // planCargo changes a plan for an image into one for a carried program.
-func (in *Installer) planCargo(ctx context.Context, p *plan, o Options, nodes []v1.Node, running appsv1.DaemonSet) error {
-	cargo, err := o.cargo(p.pod, nodes, running.Spec.Template.Spec.NodeSelector[v1.LabelArchStable])
+func (in *Installer) planCargo(ctx context.Context, p *plan, o Options, nodes []v1.Node) error {
+	cargo, err := o.cargo(p.pod, nodes, archOf(p.running.Spec.Template))
 	if err != nil {
 		return err
 	}
@@ -100,14 +114,19 @@ func (in *Installer) findBaseImage(nodes []v1.Node) (string, error) {
 }
 
 // cargo picks the images. The usual name stays with the architecture that has it, or else
-// goes to the one with the most nodes.
+// goes to the one with the most nodes, or else to the first that was asked for.
 func (o Options) cargo(pod v1.PodSpec, nodes []v1.Node, first string) (*manifest.Cargo, error) {
 	available := slices.Sorted(maps.Keys(o.Images))
 	arches := available
 	if only := pod.NodeSelector[v1.LabelArchStable]; only != "" {
 		arches = []string{only}
 	} else if len(o.Arches) > 0 {
-		arches = slices.Compact(slices.Sorted(slices.Values(o.Arches)))
+		arches = nil
+		for _, arch := range o.Arches {
+			if !slices.Contains(arches, arch) {
+				arches = append(arches, arch)
+			}
+		}
 	}
 	for _, arch := range arches {
 		if !slices.Contains(available, arch) {

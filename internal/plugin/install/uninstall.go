@@ -2,6 +2,7 @@ package install
 
 import (
 	"context"
+	"fmt"
 
 	"k8s.io/apimachinery/pkg/util/sets"
 
@@ -33,7 +34,7 @@ func (in *Installer) Uninstall(ctx context.Context) error {
 		// They come first, so that their pods keep their rights while they drain.
 		if k == daemonSets {
 			if err := in.awaitDepartures(ctx); err != nil {
-				return err
+				return fmt.Errorf("%w\nRun the command again to continue", err)
 			}
 		}
 	}

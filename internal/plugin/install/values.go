@@ -1,11 +1,13 @@
 package install
 
 import (
+	"context"
 	"fmt"
 	"strings"
 
 	appsv1 "k8s.io/api/apps/v1"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/util/json"
 	"k8s.io/apimachinery/pkg/util/sets"
 
@@ -16,9 +18,12 @@ import (
 // valuesAnnotation is on each DaemonSet, and has the values that were given.
 const valuesAnnotation = "localhost-nodeport-proxy/values"
 
-// storedValues is empty unless the plugin made a DaemonSet, and Helm has not adopted it since.
+// storedValues is empty unless the plugin made a DaemonSet, and neither Helm nor kubectl has taken it over since.
 func storedValues(running appsv1.DaemonSet) string {
-	if running.Labels["app.kubernetes.io/managed-by"] == "Helm" {
+	byHelm := running.Labels["app.kubernetes.io/managed-by"] == "Helm"
+	// An apply on the server's side leaves the values, but replaces this record.
+	byKubectl := !strings.Contains(running.Annotations[v1.LastAppliedConfigAnnotation], valuesAnnotation)
+	if byHelm || byKubectl {
 		return ""
 	}
 	return running.Annotations[valuesAnnotation]
@@ -37,11 +42,24 @@ func (in *Installer) lastValues(running appsv1.DaemonSet) (manifest.Values, erro
 }
 
 // checkNothingLost is for a DaemonSet whose values the plugin may not know.
-func checkNothingLost(running appsv1.DaemonSet, next v1.PodSpec) error {
-	if running.Name == "" || storedValues(running) != "" {
+func (in *Installer) checkNothingLost(ctx context.Context, p *plan) error {
+	if p.running.Name == "" || storedValues(p.running) != "" {
 		return nil
 	}
-	lost := settingsOf(running.Spec.Template.Spec).Difference(settingsOf(next))
+	now, next := p.running.Spec.Template, p.Template()
+	lost := settingsOf(now).Difference(settingsOf(next))
+	if now.Spec.Affinity != nil && !equality.Semantic.DeepEqual(now.Spec.Affinity, next.Spec.Affinity) {
+		lost.Insert("its affinity")
+	}
+	leftovers, err := in.leftovers(ctx, p)
+	if err != nil {
+		return err
+	}
+	for _, object := range leftovers {
+		if object.kind != daemonSets {
+			lost.Insert("its " + object.kind.name)
+		}
+	}
 	if len(lost) == 0 {
 		return nil
 	}
@@ -50,16 +68,23 @@ func checkNothingLost(running appsv1.DaemonSet, next v1.PodSpec) error {
 }
 
 // settingsOf leaves out the image, and the requests, whose defaults differ between releases.
-func settingsOf(pod v1.PodSpec) sets.Set[string] {
+func settingsOf(template v1.PodTemplateSpec) sets.Set[string] {
+	pod := template.Spec
 	settings := sets.New("the priority class " + pod.PriorityClassName)
+	for key := range template.Labels {
+		settings.Insert("the pod label " + key)
+	}
+	for key := range template.Annotations {
+		// Those are kubectl's notes, such as the time of a restart.
+		if !strings.HasPrefix(key, "kubectl.kubernetes.io/") {
+			settings.Insert("the pod annotation " + key)
+		}
+	}
 	for key, value := range pod.NodeSelector {
 		settings.Insert("the node selector " + key + "=" + value)
 	}
 	for _, toleration := range pod.Tolerations {
 		settings.Insert(fmt.Sprintf("the toleration of %q", toleration.Key))
-	}
-	if pod.Affinity != nil {
-		settings.Insert("its affinity")
 	}
 	for _, container := range pod.Containers {
 		settings.Insert(container.Args...)

@@ -29,6 +29,8 @@ type backlog struct {
 	// size is 0 once there is nothing, and falls with progress.
 	size int
 	text string
+	// fix follows the text when the wait gives up.
+	fix string
 }
 
 // await tells of each change, and gives up when the backlog has not shrunk for long. It
@@ -58,7 +60,7 @@ func (in *Installer) await(ctx context.Context, measure func(*fleet.View) (backl
 			deadline = time.Now().Add(in.patience)
 		}
 		if time.Now().After(deadline) {
-			return fmt.Errorf("no progress in %s. %s", in.patience, cmp.Or(now.text, "The DaemonSet controller does not react."))
+			return fmt.Errorf("no progress in %s. %s%s", in.patience, cmp.Or(now.text, "The DaemonSet controller does not react."), now.fix)
 		}
 		last = now
 		select {
@@ -125,19 +127,24 @@ func rolloutBacklog(view *fleet.View, daemonSet *appsv1.DaemonSet, revision stri
 // awaitDepartures waits for the pods that are being deleted, or whose DaemonSet is gone.
 func (in *Installer) awaitDepartures(ctx context.Context) error {
 	return in.await(ctx, func(view *fleet.View) (backlog, error) {
-		leaving := 0
+		var leaving []v1.Pod
 		for _, node := range slices.DeleteFunc(view.Nodes, fleet.Silent) {
 			for _, pod := range view.Pods[node.Name] {
 				kept := slices.ContainsFunc(view.DaemonSets, func(d appsv1.DaemonSet) bool { return metav1.IsControlledBy(&pod, &d) })
 				if pod.DeletionTimestamp != nil || !kept && metav1.GetControllerOf(&pod) != nil {
-					leaving++
+					leaving = append(leaving, pod)
 				}
 			}
 		}
-		if leaving == 0 {
+		if len(leaving) == 0 {
 			return backlog{}, nil
 		}
-		return backlog{size: leaving, text: fmt.Sprint("Waiting for old pods to end: ", leaving)}, nil
+		pod := leaving[0]
+		return backlog{
+			size: len(leaving),
+			text: fmt.Sprint("Waiting for old pods to end: ", len(leaving)),
+			fix:  fmt.Sprintf("\nIf the node %s cannot end its pod, run: kubectl -n %s delete pod --force %s", pod.Spec.NodeName, pod.Namespace, pod.Name),
+		}, nil
 	})
 }
 
