@@ -135,11 +135,12 @@ var _ = describeModes("add-on's --publish", []string{nftables}, func(mode string
 		answerAs(far.Host, fmt.Sprint(":", otherPort), far.Name)
 		first.setEndpoints(ctx, itself, far.endpoint())
 		second.setEndpoints(ctx, itself)
-		f.addonStart(ctx, publishFlag(f.local.IPv4(), first.Name), fmt.Sprintf("--publish=%s:%d=default/%s:80", f.local.IPv4(), otherPort, second.Name))
+		addon := f.addonStart(ctx, publishFlag(f.local.IPv4(), first.Name), fmt.Sprintf("--publish=%s:%d=default/%s:80", f.local.IPv4(), otherPort, second.Name))
 
 		Expect(f.answers(ctx, "tcp", at(f.local.IPv4()), 6)).To(HaveEach(far.Name))
-		Eventually(f.metric(ctx, "unserved_ports", "reason=endpoints_failing")).ShouldNot(BeZero())
-		Expect(ask(ctx, neighbour, "tcp", netip.AddrPortFrom(f.local.IPv4(), otherPort))).Error().To(beRefused())
+		looping := netip.AddrPortFrom(f.local.IPv4(), otherPort)
+		Eventually(addon.port(ctx, "TCP", looping)).Should(inState("endpoints_failing"))
+		Expect(ask(ctx, neighbour, "tcp", looping)).Error().To(beRefused())
 		Eventually(f.metric(ctx, "connections_total")).Should(BeEquivalentTo(6))
 	})
 

@@ -122,3 +122,12 @@ parts:
   - path: localhostproxy/fixture_linux_test.go
     edits:
       - {in: withoutParallelDials, at: neverHolding}
+  - path: localhostproxy/limits_linux_test.go
+    edits:
+      - {in: TestFailingAcceptBacksOff, at: f.awaitProbes}
+  - path: localhostproxy/isolation_tcp_linux_test.go
+    edits:
+      - {in: TestQueuedClientNeverReachesThePortsNextService, at: f.awaitProbes}
+  - path: localhostproxy/relay_linux_test.go
+    edits:
+      - {in: TestIdleConnectionHoldsTwoDescriptorsAndNoBuffer, at: f.awaitProbes}

@@ -93,7 +93,7 @@ func TestDoubtFindsPodsThatHaveDiedUnseen(t *testing.T) {
 	f := startAddon(t)
 	p := f.pod("a")
 	addr := f.set(f.service(), p)
-	f.who(addr)
+	f.awaitProbes()
 	p.crash()
 	f.addon.Doubt(tcpAt(addr))
 	f.wantMetric(failingPorts, 1)

@@ -233,7 +233,8 @@ func (f *fixture) setUnprobed(service *v1.Service, good pod, others ...pod) neti
 	return f.set(service, append(others, good)...)
 }
 
-// awaitProbes returns once an endpoint of every TCP port has answered, and the port has heard of it.
+// awaitProbes returns once an endpoint of every TCP port has answered, the port has heard of it,
+// and the other probes have ended.
 func (f *fixture) awaitProbes() {
 	f.t.Helper()
 	for socket, to := range f.proxy.claims() {
@@ -242,6 +243,7 @@ func (f *fixture) awaitProbes() {
 			f.table.Review(to.Pool)
 		}
 	}
+	nettest.Settle()
 }
 
 func (f *fixture) addr(service *v1.Service) netip.AddrPort {

@@ -98,6 +98,7 @@ func TestQueuedClientNeverReachesThePortsNextService(t *testing.T) {
 		f := start(t)
 		first, heirsPod := f.service(), f.passivePod()
 		addr := f.set(first, f.passivePod())
+		f.awaitProbes()
 		_, release := takeAllDescriptors(t)
 		check(t, syscall.Connect(client, sockaddr.From(addr)))
 		f.delete(first)

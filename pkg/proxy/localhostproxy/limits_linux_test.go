@@ -100,12 +100,13 @@ func TestConnectionLimitLeavesRoomAndStaysQuiet(t *testing.T) {
 		for range 64 {
 			f.put(f.service())
 		}
-		f.set(service, good)
+		f.sync()
 		// Each retry borrows a descriptor for a moment.
 		resume := f.pause()
 		reserve, release = takeAllDescriptors(t)
 		release()
 		resume()
+		f.set(service, good)
 		if bound := len(f.proxy.Sockets()); bound < 16 || reserve+inherited < 32 {
 			t.Errorf("%d ports are bound, and %d descriptors left", bound, reserve)
 		}
@@ -128,6 +129,7 @@ func TestFailingAcceptBacksOff(t *testing.T) {
 		// A running pod's own accept would fail too.
 		service, a := f.service(), f.passivePod()
 		addr := f.set(service, a)
+		f.awaitProbes()
 		_, release := takeAllDescriptors(t)
 		check(t, syscall.Connect(fds[0], sockaddr.From(addr)))
 		eventually(t, "the failure is logged", func() bool { return len(f.logged("too many open files")) > 0 })

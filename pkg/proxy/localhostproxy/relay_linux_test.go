@@ -74,6 +74,7 @@ func TestStalledReadersHoldLittleAndBlockNobody(t *testing.T) {
 	for i := range clients {
 		clients[i], servers[i] = f.pair()
 	}
+	nettest.Settle()
 	heap, open := liveHeap(), len(descriptors(t))
 
 	var sent [len(servers)]int
@@ -110,6 +111,7 @@ func TestIdleConnectionHoldsTwoDescriptorsAndNoBuffer(t *testing.T) {
 	f := start(t, withoutParallelDials)
 	p := f.passivePod()
 	addr := f.set(f.service(), p)
+	f.awaitProbes()
 	data := randomBytes(32 << 10)
 	before, heap, goroutines := descriptors(t), liveHeap(), runtime.NumGoroutine()
 

@@ -128,6 +128,7 @@ func TestPortHoldsClientsBackOnceItsPodFallsSilentAndTheyConnectLate(t *testing.
 		f := start(t)
 		p := f.pod("a")
 		addr := f.set(f.service(sticky), p)
+		f.awaitProbes()
 		stream := f.dial(addr)
 		_, err := readGreeting(stream)
 		check(t, err)
