@@ -7,6 +7,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"time"
 
 	. "github.com/onsi/ginkgo/v2"
@@ -66,6 +67,33 @@ var _ = describeModes("another user's program at a NodePort", []string{iptables}
 		Eventually(f.retrying(ctx, "tcp", s.addr())).Should(Equal("another program"))
 	})
 })
+
+var _ = describeModes("another user's program at a NodePort", []string{iptables}, func(mode string) {
+	// TCP would connect it to a client that still waits for an answer to its own SYN.
+	It("cannot send a SYN from it on loopback", func(ctx context.Context) {
+		f := newFixture(ctx, mode, cluster.IPv4Only)
+		pod := f.addBackend(ctx, f.remote)
+		s := f.addServiceFor(ctx, pod)
+		f.startProxy(ctx)
+		f.expectAnswer(ctx, "tcp", pod, s.addr())
+		Eventually(f.local.Rules).WithContext(ctx).Should(MatchRegexp(`--sport %d\b.*DROP`, s.nodePort()))
+		f.proxy.Kill()
+
+		peer := closeLater(must(f.local.Listen("tcp", "127.0.0.1:0")))
+		connectFrom := func(port int32, timeout time.Duration) error {
+			dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 1, 1), Port: int(port)}, Timeout: timeout}
+			return f.local.Do(func() error {
+				conn, err := dialer.DialContext(ctx, "tcp", peer.Addr().String())
+				if err != nil {
+					return err
+				}
+				return conn.Close()
+			})
+		}
+		Expect(connectFrom(uniqueNodePort(), *patience)).To(Succeed())
+		Expect(connectFrom(s.nodePort(), time.Second)).To(MatchError(os.IsTimeout, "a timeout"))
+	})
+}, own)
 
 // listenAsAnotherUser listens on the local node, until after the spec.
 func (f *fixture) listenAsAnotherUser(addr netip.AddrPort) (listener net.Listener) {

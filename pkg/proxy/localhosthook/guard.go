@@ -52,9 +52,10 @@ func (h *Hook) TCPNodePorts(services proxy.ServicePortMap) []uint16 {
 }
 
 // WriteGuard keeps clients from any other program that listens at a NodePort on loopback, by dropping
-// its SYN-ACKs. Like the kernel path's rules, these outlive kube-proxy. They must come last in iptables
-// mode's filter chain KUBE-NODEPORTS, which sees every packet for this node, and which goes with the mode's
-// other chains. Only a SYN-ACK from the NodePorts' range on loopback passes more than the first few.
+// its SYN-ACKs. Its plain SYNs go too, because TCP lets one answer a client's. Like the kernel path's
+// rules, these outlive kube-proxy. They must come last in iptables mode's filter chain KUBE-NODEPORTS,
+// which sees every packet for this node, and which goes with the mode's other chains. Only a SYN from
+// the NodePorts' range on loopback passes more than the first few.
 func (h *Hook) WriteGuard(filterRules proxyutil.LineBuffer, tcpNodePorts []uint16) {
 	if h == nil || len(h.guarded) == 0 || len(tcpNodePorts) == 0 {
 		return
@@ -66,7 +67,7 @@ func (h *Hook) WriteGuard(filterRules proxyutil.LineBuffer, tcpNodePorts []uint1
 	all := portRun{first: runs[0].first, last: runs[len(runs)-1].last}
 	write("!", "-i", "lo", "-j", "RETURN")
 	write("!", "-p", "tcp", "-j", "RETURN")
-	write("-p", "tcp", "!", "--tcp-flags", "SYN,ACK", "SYN,ACK", "-j", "RETURN")
+	write("-p", "tcp", "!", "--tcp-flags", "SYN", "SYN", "-j", "RETURN")
 	write("-p", "tcp", "!", "--sport", all.String(), "-j", "RETURN")
 	write("-m", "mark", "--mark", fmt.Sprintf("%#x/%#x", h.mark, h.mark), "-j", "RETURN")
 	for _, source := range h.guarded {
