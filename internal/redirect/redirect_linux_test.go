@@ -148,7 +148,13 @@ func TestCrowdedClientsGoToTheRelayOnlyWhileItAnswers(t *testing.T) {
 			n.t.Errorf("the hook watches %v", got)
 		}
 		n.answerWith(relayRejected, nil)
-		time.Sleep(recheck)
+		for before := n.count(&n.checks); n.count(&n.checks) == before; {
+			time.Sleep(quickestRetry / 2)
+		}
+		if got := n.routeOf(web).Sources; got != nodePorts {
+			n.t.Errorf("after one miss the hook watches %v", got)
+		}
+		time.Sleep(convincing * quickestRetry)
 		n.wantRoutes("beside reject rules", web)
 		if got := n.routeOf(web).Sources; got != (sources{}) {
 			n.t.Errorf("beside reject rules the hook watches %v", got)

@@ -60,6 +60,8 @@ type target struct {
 	answers bool
 	since   time.Time
 	dissent int
+	// relayMisses counts the last checks in a row that the relay has not answered, while the route has Sources.
+	relayMisses int
 	// inherited is set while the verdict is a predecessor's, and relapsed once it has gone from yes to no.
 	inherited, relapsed bool
 	// failure is that of the last check that failed, until the verdict is yes.
@@ -90,10 +92,7 @@ func (t *target) drop() {
 func (t *target) note(found finding, now time.Time) {
 	passed := found.failure == nil
 	t.inherited = t.inherited && !passed
-	t.route.Sources = sources{}
-	if found.relayAnswers {
-		t.route.Sources = found.scarce
-	}
+	t.noteRelay(found)
 
 	t.dissent++
 	if passed == t.answers {
@@ -104,6 +103,21 @@ func (t *target) note(found finding, now time.Time) {
 	}
 	if !passed || t.answers {
 		t.failure = found.failure
+	}
+}
+
+// noteRelay keeps a way to the relay through a few misses, as when its queue is full for a moment.
+func (t *target) noteRelay(found finding) {
+	if found.relayAnswers {
+		t.route.Sources, t.relayMisses = found.scarce, 0
+		return
+	}
+	if t.route.Sources == (sources{}) {
+		return
+	}
+	t.relayMisses++
+	if t.relayMisses == convincing {
+		t.route.Sources, t.relayMisses = sources{}, 0
 	}
 }
 
@@ -122,7 +136,7 @@ func (t *target) checksToChange(found finding) int {
 func (t *target) untilNextCheck(now time.Time, targets int) time.Duration {
 	steps := time.Duration(1 + (targets-1)/portsPerStep)
 	switch {
-	case t.dissent > 0:
+	case t.dissent > 0 || t.relayMisses > 0:
 		return quickestRetry
 	case t.answers:
 		// Ports that were first checked together drift apart.
