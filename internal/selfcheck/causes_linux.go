@@ -29,6 +29,8 @@ var (
 		"take loopback out of nodePortAddresses in kube-proxy's config file (or out of --nodeport-addresses if it has none)"}
 	localPolicy = suspect{"kube-proxy in iptables mode, for a Service with externalTrafficPolicy: Local and no endpoint on this node",
 		"set that policy to Cluster"}
+	connectHook = suspect{"another program's connect hook, such as Cilium's, which sends them to the pods itself",
+		"have that program leave loopback alone, or remove the add-on if you do not need it"}
 	firewall = suspect{"a firewall rule", "accept the port on loopback (nft list ruleset and iptables-save show the rules)"}
 	natRule  = suspect{"a NAT rule, such as kube-proxy's for a NodePort of that number, or a hostPort's", "remove that rule, or use another port"}
 )
@@ -39,12 +41,15 @@ func suspects(arrival localhostproxy.Arrival, port localhostproxy.Port, n node) 
 	addr := port.Address.Addr()
 	// The ICMP error of a rule that rejects does not always reach the sender of a datagram, or of a SYN over IPv6.
 	unclear := port.Protocol == v1.ProtocolUDP || addr.Is6()
-	mayBeTranslated := addr.Is4() && addr.IsLoopback() && n.routeLocalnet
-	mayBeRejected := addr.IsLoopback() && (arrival == localhostproxy.Refused || unclear)
-	mayBeRejectedAsUDP := addr.IsLoopback() && port.Protocol == v1.ProtocolUDP
+	isLoopbackNodePort := addr.IsLoopback() && !port.Published
+	mayBeTranslated := isLoopbackNodePort && addr.Is4() && n.routeLocalnet
+	mayBeRejected := isLoopbackNodePort && (arrival == localhostproxy.Refused || unclear)
+	mayBeRejectedAsUDP := isLoopbackNodePort && port.Protocol == v1.ProtocolUDP
 	mayBeDroppedByPolicy := port.NoLocalEndpoint && arrival == localhostproxy.Vanished
 
 	switch {
+	case arrival == localhostproxy.Diverted:
+		return []suspect{connectHook}
 	case n.takesLoopback && mayBeTranslated:
 		// Whatever the client has met, it met on its way to a pod.
 		return []suspect{iptablesMode}
@@ -73,7 +78,7 @@ func suspects(arrival localhostproxy.Arrival, port localhostproxy.Port, n node) 
 	add(firewall, true)
 	add(alphaGate, n.mode == "" && mayBeRejected && arrival == localhostproxy.Vanished)
 	// The pod behind such a rule may refuse, or not answer.
-	add(natRule, !addr.IsLoopback())
+	add(natRule, !isLoopbackNodePort)
 	return found
 }
 

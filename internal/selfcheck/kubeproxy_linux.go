@@ -5,12 +5,8 @@ import (
 	"errors"
 	"net/netip"
 
-	v1 "k8s.io/api/core/v1"
 	utilsysctl "k8s.io/component-helpers/node/util/sysctl"
-	"k8s.io/klog/v2"
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
-
-	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy"
 
 	"github.com/localhostproxy/localhostproxy/internal/stockfeature"
 )
@@ -56,11 +52,7 @@ func (n *node) note(s settings) {
 	n.mode = s.Mode
 	switch s.Mode {
 	case kubeproxyconfig.ProxyModeIPTables:
-		// Our own kube-proxy serves what iptables mode would translate.
-		config := &kubeproxyconfig.KubeProxyConfiguration{Mode: s.Mode, NodePortAddresses: s.NodePortAddresses}
-		config.IPTables.LocalhostNodePorts = s.IPTables.LocalhostNodePorts
-		selected, _ := localhostproxy.ConfigFor(klog.Logger{}, config, v1.IPv4Protocol)
-		n.takesLoopback = len(selected.Addresses) > 0
+		n.takesLoopback = stockfeature.TranslatesLoopback(s.IPTables.LocalhostNodePorts, s.NodePortAddresses)
 	case kubeproxyconfig.ProxyModeNFTables:
 		n.feature = s.feature
 		n.relays4 = s.feature.RelaysAt(stockfeature.Localhost4, s.NodePortAddresses)

@@ -1,5 +1,5 @@
 // Package stockfeature knows what Kubernetes' own localhost NodePorts, in nftables mode,
-// do in each release.
+// do in each release, and when iptables mode serves loopback.
 package stockfeature
 
 import (

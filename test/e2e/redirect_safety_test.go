@@ -40,8 +40,7 @@ var _ = describeModes("add-on's kernel redirect, where it could fail clients,", 
 
 	It("relays, and says why, if an earlier hook is what translates cluster IPs", func(ctx context.Context) {
 		clusterIP := netip.AddrPortFrom(netip.MustParseAddr(s.Spec.ClusterIP), 80)
-		translator := translatingHook(clusterIP, netip.AddrPortFrom(pod.IPv4(), backendPort))
-		closeLater(must(link.AttachRawLink(link.RawLinkOptions{Target: f.openCgroup(), Program: translator, Attach: ebpf.AttachCGroupInet4Connect})))
+		f.attachTranslator(clusterIP, pod)
 		Expect(ask(ctx, f.local.Host, "tcp", clusterIP)).To(Equal(pod.Name))
 
 		addon := f.start(ctx)
@@ -182,6 +181,25 @@ var _ = describeModes("add-on's kernel redirect", []string{iptables}, func(mode 
 		Expect(f.series(ctx, "connections_total")()).To(BeZero())
 	})
 }, own, needsBPF)
+
+var _ = describeModes("add-on's self-check", []string{nftables}, func(mode string) {
+	It("names another program's connect hook that takes loopback's clients", func(ctx context.Context) {
+		f := newRedirectFixture(ctx, mode)
+		pod := f.addBackend(ctx, f.remote)
+		s := f.addServiceFor(ctx, pod)
+		f.attachTranslator(s.addr(), pod)
+		addon := f.addonStart(ctx)
+		Eventually(addon.port(ctx, "TCP", s.addr()), selfCheckBound, time.Second).Should(
+			And(inState("intercepted"), HaveField("Cause", And(ContainSubstring("connect hook"), Not(ContainSubstring("firewall"))))))
+	})
+}, own, needsBPF)
+
+// attachTranslator has a hook send the clients of an address to a pod.
+func (f redirectFixture) attachTranslator(from netip.AddrPort, pod *backend) {
+	GinkgoHelper()
+	translator := translatingHook(from, netip.AddrPortFrom(pod.IPv4(), backendPort))
+	closeLater(must(link.AttachRawLink(link.RawLinkOptions{Target: f.openCgroup(), Program: translator, Attach: ebpf.AttachCGroupInet4Connect})))
+}
 
 func (f redirectFixture) openCgroup() int {
 	GinkgoHelper()

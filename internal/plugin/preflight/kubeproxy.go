@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net/netip"
 	"path"
 	"slices"
 	"strings"
@@ -138,7 +137,7 @@ func (s settings) fault(args []string) string {
 	case s.FeatureGates[ourGate]:
 		return "kube-proxy has the gate " + ourGate + ", so it serves loopback itself, and would keep the add-on from its ports.\n" +
 			s.fix(ourGate+": false under featureGates", "--feature-gates="+ourGate+"=false")
-	case cmp.Or(s.Mode, "iptables") == "iptables" && s.takesIPv4Loopback() && !avoidsRules:
+	case cmp.Or(s.Mode, "iptables") == "iptables" && stockfeature.TranslatesLoopback(s.IPTables.LocalhostNodePorts, s.NodePortAddresses) && !avoidsRules:
 		return "kube-proxy is in iptables mode, and its rules take 127.0.0.1 before the add-on sees a client.\n" +
 			s.fix("localhostNodePorts: false under iptables", "--iptables-localhost-nodeports=false") + "\n" +
 			"  The add-on cannot write rules. So from then on, a NodePort's loopback address is open to any local program while the add-on is down."
@@ -175,21 +174,4 @@ func (s settings) fix(field, flag string) string {
 	return fmt.Sprintf("  Fix: set %s in %s, and restart kube-proxy:\n"+
 		"    kubectl -n kube-system edit configmap %s\n"+
 		"    kubectl -n kube-system rollout restart daemonset/kube-proxy", field, s.key, s.configMap)
-}
-
-// takesIPv4Loopback is for iptables mode, where a list with nothing for IPv4 means every such address.
-func (s settings) takesIPv4Loopback() bool {
-	if on := s.IPTables.LocalhostNodePorts; on != nil && !*on {
-		return false
-	}
-	ipv4 := slices.DeleteFunc(slices.Clone(s.NodePortAddresses), func(entry string) bool { return strings.Contains(entry, ":") })
-	return len(ipv4) == 0 || slices.ContainsFunc(ipv4, selectsLoopback)
-}
-
-func selectsLoopback(entry string) bool {
-	prefix, err := netip.ParsePrefix(entry)
-	if err != nil {
-		return entry == "localhost" || entry == "all"
-	}
-	return prefix.Contains(stockfeature.Localhost4)
 }

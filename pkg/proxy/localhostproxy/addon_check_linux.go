@@ -31,6 +31,8 @@ const (
 	Vanished
 	Refused
 	AnsweredElsewhere
+	// Diverted means that a cgroup's connect hook has changed its destination.
+	Diverted
 )
 
 // A check is recognised by nothing that NAT changes.
@@ -134,6 +136,9 @@ func failureOf(err error) Arrival {
 		return Unknown
 	case errors.Is(err, unix.ECONNREFUSED), errors.Is(err, unix.EHOSTUNREACH), errors.Is(err, unix.EACCES):
 		return Refused
+	case errors.Is(err, unix.EINVAL):
+		// A socket that is bound to 127.0.0.1 has no route to anywhere else.
+		return Diverted
 	default:
 		return Vanished
 	}
