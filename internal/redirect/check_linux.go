@@ -33,16 +33,15 @@ func (h *hook) check(ctx context.Context, socket, clusterIP netip.AddrPort) find
 	var found finding
 	var relay sync.WaitGroup
 	relay.Go(func() { found.relayAnswers = probeRelay(ctx, socket) == nil })
-	source := sourceFor(clusterIP)
-	found.failure = h.probeRedirect(ctx, socket, source, clusterIP)
+	found.failure = h.probeRedirect(ctx, socket, clusterIP)
 	found.unknown = errors.Is(found.failure, errNotSent)
-	found.scarce = scarceSources(source)
+	found.scarce = scarceSources(sourceFor(clusterIP))
 	relay.Wait()
 	return found
 }
 
 func probeRelay(ctx context.Context, socket netip.AddrPort) error {
-	return localhostproxy.Probe(ctx, socket, func(fd int) error {
+	_, err := localhostproxy.Probe(ctx, socket, func(fd int) error {
 		// Only connect reuses a port that is in TIME_WAIT, and a busy loopback may have no other.
 		if err := unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1); err != nil {
 			return err
@@ -50,12 +49,13 @@ func probeRelay(ctx context.Context, socket netip.AddrPort) error {
 		// The hook leaves a socket alone that is bound to an address.
 		return syscall.Bind(fd, sockaddr.From(netip.AddrPortFrom(socket.Addr(), 0)))
 	})
+	return err
 }
 
-func (h *hook) probeRedirect(ctx context.Context, socket netip.AddrPort, source netip.Addr, clusterIP netip.AddrPort) error {
+func (h *hook) probeRedirect(ctx context.Context, socket, clusterIP netip.AddrPort) error {
 	tried, err := h.try(ctx, socket, clusterIP)
 	switch {
-	case tried.port == 0:
+	case tried.cookie == 0:
 		return errors.Join(errNotSent, err)
 	case !tried.seen.IsValid():
 		return errNotHooked
@@ -64,7 +64,7 @@ func (h *hook) probeRedirect(ctx context.Context, socket netip.AddrPort, source 
 	}
 	// A SYN that came before kube-proxy's rules has left an entry without NAT. A
 	// client that got the same source port would share it, and hang.
-	forgetConnection(netip.AddrPortFrom(source, tried.port), clusterIP)
+	forgetConnection(tried.source, clusterIP)
 	if !errors.Is(err, unix.ECONNREFUSED) && h.isTranslatedEarlier(ctx, clusterIP) {
 		return fmt.Errorf("%s does not answer: %w", clusterIP, errEarlierHook)
 	}
@@ -83,8 +83,10 @@ func (h *hook) isTranslatedEarlier(ctx context.Context, clusterIP netip.AddrPort
 
 // attempt is what is known of a probe, apart from its result.
 type attempt struct {
-	// port is its source port, or 0 if it was not sent.
-	port uint16
+	// cookie is that of its socket, or 0 if it did not get as far as connect.
+	cookie uint64
+	// source is zero if no SYN has left.
+	source netip.AddrPort
 	// seen is the address that it asked for when our hook ran, or zero if that did not.
 	seen netip.AddrPort
 }
@@ -92,40 +94,24 @@ type attempt struct {
 // try sends a probe that asks for one address, and has the hook send that socket alone to another.
 func (h *hook) try(ctx context.Context, asked, to netip.AddrPort) (attempt, error) {
 	var tried attempt
-	var cookie uint64
-	err := localhostproxy.Probe(ctx, asked, func(fd int) error {
-		port, err := bindAnyPort(fd, asked.Addr())
-		if err != nil {
-			return err
-		}
-		cookie, err = unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_COOKIE)
+	// The socket stays unbound, because bind finds no port where connect can still share one.
+	source, err := localhostproxy.Probe(ctx, asked, func(fd int) error {
+		cookie, err := unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_COOKIE)
 		if err != nil {
 			return err
 		}
 		if err := h.trials.Put(cookie, trialValue{To: addressOf(to)}); err != nil {
 			return err
 		}
-		tried.port = port
+		tried.cookie = cookie
 		return nil
 	})
+	tried.source = source
 	var trial trialValue
-	if tried.port != 0 && h.trials.LookupAndDelete(cookie, &trial) == nil && trial.Seen != (address{}) {
+	if tried.cookie != 0 && h.trials.LookupAndDelete(tried.cookie, &trial) == nil && trial.Seen != (address{}) {
 		tried.seen = trial.Seen.addrPort()
 	}
 	return tried, err
-}
-
-// bindAnyPort leaves the choice of the address to connect, as for a client.
-func bindAnyPort(fd int, ofFamily netip.Addr) (uint16, error) {
-	unspecified := netip.IPv6Unspecified()
-	if ofFamily.Is4() {
-		unspecified = netip.IPv4Unspecified()
-	}
-	if err := syscall.Bind(fd, sockaddr.From(netip.AddrPortFrom(unspecified, 0))); err != nil {
-		return 0, err
-	}
-	bound, err := syscall.Getsockname(fd)
-	return sockaddr.AddrPort(bound).Port(), err
 }
 
 // sourceFor returns the address that the node's routes give a client, or zero. It sends nothing.

@@ -126,6 +126,26 @@ var _ = describeModes("add-on's kernel redirect, where it could fail clients,", 
 		})
 	})
 
+	It("checks a new port while connections to elsewhere hold every source port", func(ctx context.Context) {
+		const portRange = 50
+		f.addonBesideStock(ctx)
+		f.start(ctx)
+		f.awaitRedirected(ctx, 2)
+		elsewhere := closeLater(must(f.local.Listen("tcp", "127.0.0.1:0")))
+		Expect(f.local.SetSysctl("net.ipv4.ip_local_port_range", fmt.Sprint(20000, 20000+portRange-1))).To(Succeed())
+		for range portRange {
+			Eventually(func() error {
+				conn, err := f.local.Dial(ctx, "tcp", elsewhere.Addr().String())
+				if err == nil {
+					closeLater(conn)
+				}
+				return err
+			}).Should(Succeed())
+		}
+		f.addServiceFor(ctx, pod)
+		f.awaitRedirected(ctx, 4)
+	})
+
 	It("names another program's exclusive hook as the cause", func(ctx context.Context) {
 		cgroup, other := f.openCgroup(), translatingHook(netip.MustParseAddrPort("192.0.2.1:1"), netip.MustParseAddrPort("192.0.2.1:1"))
 		Expect(link.RawAttachProgram(link.RawAttachProgramOptions{Target: cgroup, Program: other, Attach: ebpf.AttachCGroupInet4Connect})).To(Succeed())

@@ -87,7 +87,7 @@ func checkTCP(ctx context.Context, port netip.AddrPort) Arrival {
 		level, option := forFamily(port, unix.IP_MINTTL, unix.IPV6_MINHOPCOUNT)
 		return errors.Join(bind(fd), unix.SetsockoptInt(fd, level, option, ownTTL))
 	}
-	err := probeInTurn(ctx, checks, port, hearOnlyUs)
+	_, err := probeInTurn(ctx, checks, port, hearOnlyUs)
 	if err == nil {
 		return Arrived
 	}
@@ -95,7 +95,7 @@ func checkTCP(ctx context.Context, port netip.AddrPort) Arrival {
 		return failureOf(err)
 	}
 	// The second probe hears everyone.
-	if err := probeInTurn(ctx, checks, port, bind); err != nil {
+	if _, err := probeInTurn(ctx, checks, port, bind); err != nil {
 		return failureOf(err)
 	}
 	return AnsweredElsewhere

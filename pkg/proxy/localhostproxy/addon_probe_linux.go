@@ -14,19 +14,16 @@ const answerTimeout = time.Second
 
 var callersProbes = probe.NewQueue()
 
-// Probe returns nil if a SYN is accepted within a second, and otherwise the cause. It
+// Probe returns the source of a SYN, and no error if that is accepted within a second. It
 // completes no handshake, and first waits for its turn among the process's probes.
-// prepare, unless nil, may set options on the socket before it connects.
-func Probe(ctx context.Context, to netip.AddrPort, prepare func(fd int) error) error {
-	if prepare == nil {
-		prepare = func(int) error { return nil }
-	}
+// prepare may set options on the socket before it connects.
+func Probe(ctx context.Context, to netip.AddrPort, prepare func(fd int) error) (source netip.AddrPort, err error) {
 	return probeInTurn(ctx, callersProbes, to, prepare)
 }
 
-func probeInTurn(ctx context.Context, queue probe.Queue, to netip.AddrPort, prepare func(fd int) error) error {
+func probeInTurn(ctx context.Context, queue probe.Queue, to netip.AddrPort, prepare func(fd int) error) (source netip.AddrPort, err error) {
 	if err := queue.AwaitTurn(ctx); err != nil {
-		return err
+		return source, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()

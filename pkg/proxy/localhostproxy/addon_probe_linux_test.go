@@ -10,11 +10,15 @@ func TestProbeTellsEndpointsApartAndCompletesNoHandshake(t *testing.T) {
 	inBothFamilies(t, func(t *testing.T, family option) {
 		f := start(t, family)
 		good := f.pod("good")
-		for range 50 {
-			check(t, Probe(t.Context(), good.addr, nil))
+		probe := func(p pod) error {
+			_, err := Probe(t.Context(), p.addr, func(int) error { return nil })
+			return err
 		}
-		wantError(t, "a pod that refuses", Probe(t.Context(), f.refusingPod().addr, nil), unix.ECONNREFUSED)
-		wantError(t, "a silent pod", Probe(t.Context(), f.silentPod().addr, nil), unix.ETIMEDOUT)
+		for range 50 {
+			check(t, probe(good))
+		}
+		wantError(t, "a pod that refuses", probe(f.refusingPod()), unix.ECONNREFUSED)
+		wantError(t, "a silent pod", probe(f.silentPod()), unix.ETIMEDOUT)
 		wantEqual(t, "connections that the pod accepted", 0, good.clients.Load())
 	})
 }

@@ -86,7 +86,7 @@ func (p *Prober) probe(ctx context.Context, endpoints *pool.Pool, addr netip.Add
 	silence := p.Clock.AfterFunc(patience, func() { down(sock.ErrSilent) })
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	err := sock.Probe(ctx, addr, func(int) error { return nil })
+	_, err := sock.Probe(ctx, addr, func(int) error { return nil })
 	silence.Stop()
 	switch {
 	case err == nil:
