@@ -185,4 +185,10 @@ func TestFlowsTimeOutAsConntrackIsSetTo(t *testing.T) {
 	sysctl(t, setting+"_stream", "6000")
 	wantFlowsAfter(1000, 1)
 	wantFlowsAfter(100, 0)
+
+	sysctl(t, setting, "10")
+	f.advance(time.Second)
+	f.whoUDP(query)
+	wantFlowsAfter(9, 1)
+	wantFlowsAfter(1, 0)
 }

@@ -15,6 +15,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/klog/v2"
 	kubeproxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
+	"k8s.io/utils/ptr"
 
 	"github.com/localhostproxy/localhostproxy/pkg/proxy/localhostproxy/sockaddr"
 )
@@ -58,6 +59,7 @@ func TestOnlyNodePortsGetSockets(t *testing.T) {
 	f := start(t)
 	balanced := f.service(loadBalancer, externalLocal)
 	balanced.Spec.HealthCheckNodePort = int32(nextNodePort())
+	balanced.Status.LoadBalancer.Ingress = []v1.LoadBalancerIngress{{IP: "192.0.2.1", IPMode: ptr.To(v1.LoadBalancerIPModeVIP)}}
 	f.put(balanced, f.pod("a"))
 	f.put(f.service(clusterIPOnly), f.pod("b"))
 	f.flush()
@@ -65,6 +67,15 @@ func TestOnlyNodePortsGetSockets(t *testing.T) {
 	f.sync()
 	wantEqual(t, "sockets", map[Socket]bool{tcpAt(f.addr(balanced)): true}, boundPorts(t))
 	wantEqual(t, "Sockets", []Socket{tcpAt(f.addr(balanced))}, f.proxy.Sockets())
+}
+
+func TestClientThatAsksForMPTCPIsServedOverPlainTCP(t *testing.T) {
+	f := start(t)
+	f.dialer.SetMultipathTCP(true)
+	client, _ := f.pair()
+	multipath, err := client.MultipathTCP()
+	check(t, err)
+	wantEqual(t, "MPTCP", false, multipath)
 }
 
 // tryToTake does what another program would to get a port, and undoes it.
