@@ -106,6 +106,16 @@ func TestStalledReadersHoldLittleAndBlockNobody(t *testing.T) {
 	}
 }
 
+func TestIdleConnectionHasNoTimeout(t *testing.T) {
+	f := start(t)
+	client, server := f.pair()
+	// A round of upkeep has to see it idle before another could end it.
+	f.passSeconds(2)
+	f.advance(1000 * time.Hour)
+	f.passSeconds(2)
+	wantRelayed(t, client, server)
+}
+
 func TestIdleConnectionHoldsTwoDescriptorsAndNoBuffer(t *testing.T) {
 	const connections = 2000
 	f := start(t, withoutParallelDials)
