@@ -10,11 +10,14 @@ import (
 	"testing"
 
 	. "github.com/onsi/gomega"
+	"github.com/onsi/gomega/gbytes"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/localhostproxy/localhostproxy/internal/plugin/preflight"
 )
+
+const awaitingImages = "Waiting for the nodes to report their images"
 
 // kubeProxyManifest takes the config file, the version and the command.
 const kubeProxyManifest = `
@@ -149,12 +152,38 @@ func TestNodesWithNoImageInCommonNeedABaseImage(t *testing.T) {
 	f.kubelets.add("a", node{})
 	f.kubelets.add("b", node{images: []string{"test.invalid/other:1"}})
 	install := "plugin install --archive " + f.archive("v1", "amd64")
-	f.Expect(f.refuse(install)).To(And(ContainSubstring("no image in common"), ContainSubstring("--base-image")))
+	f.Expect(f.refuse(install)).To(And(HavePrefix("Error: the nodes have no image in common"), ContainSubstring("--base-image")))
 	f.Expect(f.refuse(install + " --base-image 127.0.0.1:31999/pause:1")).To(ContainSubstring("comes from loopback"))
 
 	f.run(install + " --base-image localhost/pause:1")
 	pod := f.daemonSet(addon).Spec.Template.Spec
 	f.Expect(append(pod.InitContainers, pod.Containers...)).To(HaveEach(And(HaveField("Image", "localhost/pause:1"), HaveField("ImagePullPolicy", v1.PullNever))))
+}
+
+func TestInstallWaitsForANewNodeToReportItsImages(t *testing.T) {
+	f := newFixture(t)
+	f.kubelets.add("a", node{images: []string{}})
+	install := "plugin install --archive " + f.archive("v1", "amd64")
+	f.Expect(f.refuse(install + " --timeout=1s")).To(ContainSubstring("Error: no node reports an image"))
+
+	output := gbytes.NewBuffer()
+	cmd := command(t.Context(), install)
+	cmd.Stdout, cmd.Stderr = output, output
+	check(cmd.Start())
+	f.Eventually(output).Should(gbytes.Say(awaitingImages))
+	f.run(`kubectl patch node a --subresource=status -p '{"status":{"images":[{"names":["` + pause + `"]}]}}'`)
+	f.Expect(cmd.Wait()).To(Succeed(), "%s", output.Contents())
+	f.Expect(output).To(gbytes.Say("will start in the image " + pause))
+}
+
+func TestInstallWaitsForNoListOfImagesThatItCanDoWithout(t *testing.T) {
+	f := newFixture(t)
+	install := "plugin install --archive " + f.archive("v1", "amd64")
+	f.kubelets.add("new", node{images: []string{}})
+	f.Expect(f.run(install + " --base-image " + pause)).NotTo(ContainSubstring(awaitingImages))
+
+	f.kubelets.add("old", node{})
+	f.Expect(f.run(install)).NotTo(ContainSubstring(awaitingImages))
 }
 
 func TestBaseImageIsOneThatANewNodeWillHave(t *testing.T) {

@@ -91,7 +91,7 @@ func (in *Installer) planCargo(ctx context.Context, p *plan, o Options, nodes []
 		return err
 	}
 	if cargo.BaseImage == "" {
-		if cargo.BaseImage, err = in.findBaseImage(nodes); err != nil {
+		if cargo.BaseImage, err = in.findBaseImage(ctx, p.pod); err != nil {
 			return err
 		}
 	}
@@ -105,7 +105,11 @@ func (in *Installer) planCargo(ctx context.Context, p *plan, o Options, nodes []
 	return err
 }
 
-func (in *Installer) findBaseImage(nodes []v1.Node) (string, error) {
+func (in *Installer) findBaseImage(ctx context.Context, pod v1.PodSpec) (string, error) {
+	nodes, err := in.awaitImageLists(ctx, pod)
+	if err != nil {
+		return "", err
+	}
 	image, sure, err := preflight.BaseImage(nodes)
 	if err == nil && !sure {
 		in.say("Warning: the nodes report no pause image in common. A node that joins later must have %s, or be able to pull it; --base-image names another.", image)

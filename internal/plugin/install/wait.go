@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/localhostproxy/localhostproxy/internal/plugin/fleet"
+	"github.com/localhostproxy/localhostproxy/internal/plugin/preflight"
 )
 
 const (
@@ -22,6 +23,9 @@ const (
 	pollPerNode = 10 * time.Millisecond
 	// settling is how long a ready pod may take to bind the ports that another has released.
 	settling = 5 * time.Second
+	// imageReport is how long a node may take to report an image. A kubelet lists them
+	// every 30 s, and posts the list within 10 s more.
+	imageReport = time.Minute
 )
 
 // backlog is what a wait still waits for.
@@ -68,6 +72,21 @@ func (in *Installer) await(ctx context.Context, measure func(*fleet.View) (backl
 		case <-time.After(interval):
 		}
 	}
+}
+
+// awaitImageLists returns a pod's nodes once no base image is missing for want of a list.
+// A kubelet can be set to report none, so when the time is up it returns them as they are.
+func (in *Installer) awaitImageLists(ctx context.Context, pod v1.PodSpec) ([]v1.Node, error) {
+	var nodes []v1.Node
+	deadline := time.Now().Add(min(imageReport, in.patience))
+	err := in.await(ctx, func(view *fleet.View) (backlog, error) {
+		nodes = view.Selected(pod)
+		if !preflight.NeedsImageList(nodes) || time.Now().After(deadline) {
+			return backlog{}, nil
+		}
+		return backlog{size: 1, text: "Waiting for the nodes to report their images, which takes a new node up to a minute"}, nil
+	})
+	return nodes, err
 }
 
 // awaitRollout waits until each of a DaemonSet's nodes has one pod of it, which is current

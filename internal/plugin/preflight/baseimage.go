@@ -58,6 +58,16 @@ func BaseImage(nodes []v1.Node) (image string, sure bool, err error) {
 		"With --base-image, name one that each node has, or can pull without the add-on", nearest.name, len(missing), len(nodes), missing[0])
 }
 
+// NeedsImageList reports whether BaseImage fails while a node has not reported its images.
+func NeedsImageList(nodes []v1.Node) bool {
+	_, _, err := BaseImage(nodes)
+	return err != nil && slices.ContainsFunc(nodes, listsNoImage)
+}
+
+func listsNoImage(node v1.Node) bool {
+	return len(node.Status.Images) == 0
+}
+
 // candidatesOn returns the best first.
 func candidatesOn(nodes []v1.Node) []*candidate {
 	byName := map[string]*candidate{}
@@ -112,7 +122,7 @@ func newCandidate(name string, size int64) *candidate {
 func (c *candidate) missingOn(nodes []v1.Node) []string {
 	var missing []string
 	for _, node := range nodes {
-		unknown := len(node.Status.Images) == 0 || len(node.Status.Images) >= listedImages
+		unknown := listsNoImage(node) || len(node.Status.Images) >= listedImages
 		if !c.nodes[node.Name] && (c.kind != pause || !unknown) {
 			missing = append(missing, node.Name)
 		}
